@@ -1,0 +1,77 @@
+import numpy as np
+import pytest
+
+import workbench as wb
+from workbench.analysis.parity import judge
+
+LENGTHS = {"context": 64, "prefill": 16}
+
+
+def test_a_sound_export_keeps_the_converted_quality(study):
+    parity = study.add("int4-gptq")[0].parity("xnnpack", **LENGTHS)
+    unquantized, prepare, convert, device = parity.rows
+    assert [row["stage"] for row in parity.rows] == ["float", "prepare", "convert", "device"]
+    assert unquantized["kl"] == 0
+    assert prepare["kl"] == pytest.approx(convert["kl"], rel=1e-6)
+    assert device["kl"] == pytest.approx(convert["kl"], rel=0.05)
+    assert "XNNPACK" in device["runtime"]
+    assert parity.blamed == "prepare"
+
+
+def overwrite_some_codes(export, result):
+    layer = result.module("prepare").layers[1].mlp.down_proj
+    codes = (layer.weight.view(*layer.scales.shape[:2], -1) / layer.scales).round().flatten().numpy().astype(
+        np.int8
+    ) + 8
+    packed, file = (codes[0::2] | codes[1::2] << 4).tobytes(), export.folder / "model.ptd"
+    assert packed in file.read_bytes()
+    file.write_bytes(file.read_bytes().replace(packed, packed[:-400] + packed[:400]))
+
+
+def truncate(export, result):
+    file = export.folder / "model.pte"
+    file.write_bytes(file.read_bytes()[:999])
+
+
+@pytest.mark.parametrize("damage", [overwrite_some_codes, truncate])
+def test_a_damaged_export_is_blamed_on_the_device_stage(study, tmp_path, damage):
+    (result,) = study.add("int4-rtn")
+    export = result.export("xnnpack", tmp_path, **LENGTHS)
+    assert result.parity(export).blamed == "prepare"
+    damage(export, result)
+    parity = result.parity(export)
+    assert parity.blamed == "device"
+    assert "device stage" in parity.verdict
+    assert "<img" in parity._repr_html_()
+
+
+def test_a_short_context_shortens_every_stage(llama):
+    (result,) = wb.Study(llama).add("float")
+    parity = result.parity("xnnpack", context=16)
+    assert {row["window_tokens"] for row in parity.rows} == {16}
+    assert parity.rows[3]["perplexity"] == pytest.approx(parity.rows[0]["perplexity"], rel=1e-4)
+    assert parity.blamed is None
+
+
+@pytest.mark.parametrize(
+    ("convert", "device", "blamed", "words"),
+    [
+        (0.0, 0.001, "prepare", "within 5%"),
+        (0.05, 0.0, "convert", "lost at the convert"),
+        (0.0, -0.05, "device", "changed at the device"),
+        (0.0, np.array([[0.1], [-0.05], [0.0], [0.0]]), "prepare", "too few samples"),
+        (0.0, np.array([[9.0], [0.0], [0.0], [0.0]]), "device", "lost at the device"),
+        (0.0, np.nan, "device", "NaN"),
+    ],
+)
+def test_verdicts(convert, device, blamed, words):
+    prepare = np.array([[0.08], [0.1], [0.1], [0.12]])
+    stages = {
+        "float": 0 * prepare,
+        "prepare": prepare,
+        "convert": prepare + convert,
+        "device": prepare + convert + device,
+    }
+    verdict = judge({stage: {"kl": kl} for stage, kl in stages.items()})
+    assert verdict.blamed == blamed
+    assert words in verdict.sentence

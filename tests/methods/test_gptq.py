@@ -1,0 +1,88 @@
+import pytest
+import torch
+
+import workbench as wb
+from tests import tiny
+from workbench.methods.calibration import Calibration
+from workbench.methods.gptq import Solver
+from workbench.methods.rounding import round_weight
+
+INT4 = wb.Int(4, 32)
+
+
+@pytest.fixture
+def problem():
+    torch.manual_seed(0)
+    inputs = torch.randn(2000, 160) @ (torch.randn(160, 160) * 0.2 + torch.eye(160)) * torch.randn(160).mul(0.5).exp()
+    return torch.randn(24, 160), inputs
+
+
+def optimal_brain_quantization(weight, hessian, scales):
+    """The update that GPTQ is a fast form of: invert what is left of the Hessian anew for each column."""
+    weight, hessian = weight.double().clone(), hessian.double()
+    left = hessian.diagonal().argsort(descending=True).tolist()
+    hessian = hessian + 0.01 * hessian.diagonal().mean() * torch.eye(len(hessian))
+    codes = torch.zeros_like(weight)
+    while left:
+        column, inverse = left[0], torch.linalg.inv(hessian[left][:, left])
+        scale = scales[:, column // 32]
+        codes[:, column] = (weight[:, column] / scale).round().clamp(-8, 7)
+        weight[:, left] -= torch.outer(weight[:, column] - codes[:, column] * scale, inverse[0] / inverse[0, 0])
+        left.pop(0)
+    return codes
+
+
+def test_codes_equal_the_papers_slow_form(problem):
+    weight, inputs = problem
+    codes = Solver(inputs.T @ inputs, None, wb.GPTQ()).quantize(weight, INT4)
+    assert (codes.values == optimal_brain_quantization(weight, inputs.T @ inputs, codes.scales)).float().mean() > 0.99
+
+
+@pytest.mark.parametrize("format", [INT4, wb.Int(3, 32, symmetric=False), wb.Int(2), wb.FP8()], ids=str)
+def test_each_ingredient_lowers_the_output_error(problem, format):
+    weight, exact = problem
+    inputs = exact + 0.05 * exact.roll(1, 1)  # what earlier layers did to the signal
+
+    def error(codes):
+        return (inputs @ codes.dequantize().T - exact @ weight.T).norm()
+
+    hessian, drift = inputs.T @ inputs, (exact - inputs).T @ inputs
+    plain = error(Solver(hessian, None, wb.GPTQ(scale_search=False)).quantize(weight, format))
+    searched = error(Solver(hessian, None, wb.GPTQ()).quantize(weight, format))
+    refitted = error(Solver(hessian, drift, wb.GPTQ()).quantize(weight, format))
+    assert refitted < searched < plain < error(round_weight(weight, format))
+
+
+@pytest.mark.parametrize("inputs", [torch.ones(8, 160), torch.zeros(8, 160), torch.eye(160)[1:]])
+def test_finishes_on_identical_tokens_and_dead_channels(problem, inputs):
+    weight = problem[0]
+    codes = Solver(inputs.T @ inputs, torch.zeros(160, 160), wb.GPTQ(damping=1e-9)).quantize(weight, INT4)
+    assert (codes.dequantize() - weight).norm() < 0.3 * weight.norm()
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma3_text", "mistral"])
+def test_beats_nearest_on_held_out_text(family, tmp_path):
+    study = wb.Study(tiny.save(tiny.make_model(family), tmp_path))
+    recipe = wb.PRESETS["int4-rtn"].replace(
+        head=INT4, overrides={"layers.0.*.k_proj": None, "layers.1.*.k_proj": wb.Int(8)}
+    )
+    nearest, gptq = study.run({"nearest": recipe, "gptq": recipe.replace(rounding=wb.GPTQ())}).compare().rows
+    assert gptq["kl"] < 0.8 * nearest["kl"]
+    assert nearest["gap_is_real"]
+
+
+def test_interrupted_run_resumes_to_the_same_figures(llama, tmp_path, monkeypatch):
+    want = wb.Study(llama).run("int4-gptq").compare().rows
+    original, rounded = Calibration._round, []
+
+    def interrupted_once(self, layers):
+        rounded.append(layers[0])
+        if len(rounded) == 7:
+            raise KeyboardInterrupt
+        return original(self, layers)
+
+    monkeypatch.setattr(Calibration, "_round", interrupted_once)
+    with pytest.raises(KeyboardInterrupt):
+        wb.Study(llama, store=tmp_path).run("int4-gptq")
+    assert wb.Study(llama, store=tmp_path).run("int4-gptq").compare().rows == want
+    assert rounded[7] == "model.layers.1.self_attn.q_proj"

@@ -1,0 +1,85 @@
+import json
+import shutil
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+import workbench as wb
+from tests import tiny
+
+
+@pytest.fixture
+def copy(llama, tmp_path):
+    return shutil.copytree(llama, tmp_path / "modèle copy")
+
+
+def edit_weights(folder, change):
+    tensors = {name: tensor.clone() for name, tensor in load_file(folder / "model.safetensors").items()}
+    change(tensors)
+    save_file(tensors, folder / "model.safetensors")
+
+
+@pytest.mark.parametrize(
+    ("options", "named"),
+    [
+        ({"model_type": "gpt2"}, "gpt2"),
+        ({"no_rope_layers": [1, 1, 0]}, "no_rope_layers"),
+        ({"rope_interleaved": True}, "rope_interleaved"),
+        ({"attn_logit_softcapping": 50.0}, "attn_logit_softcapping"),
+        ({"hidden_act": "relu"}, "relu"),
+        ({"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}}, "dynamic"),
+        ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
+        ({"quantization_config": {"quant_method": "gptq"}}, "already quantized"),
+        ({"intermediate_size": 128}, "do not match"),
+        ({"num_hidden_layers": 2}, "should be absent"),
+    ],
+)
+def test_unsupported_config_is_refused_by_name(copy, options, named):
+    config = copy / "config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | options))
+    with pytest.raises(wb.UserError, match=named):
+        wb.Study(copy)
+
+
+@pytest.mark.parametrize(
+    ("file", "content", "cause"),
+    [
+        ("model.safetensors", b"version https://git-lfs.github.com/spec/v1\n", "Git LFS"),
+        ("model.safetensors", None, "Pickled weights are not read"),
+        ("tokenizer.json", None, "no tokenizer"),
+        ("config.json", b"{", "config.json"),
+    ],
+)
+def test_broken_files_are_named(copy, file, content, cause):
+    (copy / file).write_bytes(content) if content else (copy / file).unlink()
+    with pytest.raises(wb.UserError, match=cause):
+        wb.Study(copy)
+
+
+def test_missing_folder_is_not_looked_up_on_the_hub(tmp_path):
+    with pytest.raises(wb.UserError, match="not a folder"):
+        wb.Study(tmp_path / "absent")
+
+
+def test_nan_weights_are_named(copy):
+    edit_weights(copy, lambda tensors: tensors["model.layers.1.mlp.up_proj.weight"][3].fill_(torch.nan))
+    with pytest.raises(wb.UserError, match=r"layers\.1\.mlp\.up_proj.*NaN"):
+        wb.Study(copy).run("int8")
+
+
+def test_changed_weights_never_give_stored_results(copy):
+    opened = wb.Study(copy).run("int8")
+    edit_weights(copy, lambda tensors: tensors["model.norm.weight"].mul_(2))
+    assert wb.Study(copy).run("int8")["int8"].row()["kl"] > 2 * opened["int8"].row()["kl"]
+    with pytest.raises(wb.UserError, match="changed after"):
+        opened.run({"new": wb.Recipe(weights=wb.Int(7))})
+
+
+def test_head_trained_apart_wins_over_a_config_that_says_tied(copy):
+    oracle = tiny.make_model(tie_word_embeddings=False)
+    save_file(oracle.state_dict(), copy / "model.safetensors")
+    tokens = tiny.random_tokens(1, 9)
+    result = wb.Study(copy).add("int8")[0]
+    assert not result.plan.shares_head
+    torch.testing.assert_close(result.module("float")(tokens), oracle(tokens).logits, atol=1e-4, rtol=0)

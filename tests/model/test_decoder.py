@@ -1,0 +1,44 @@
+import pytest
+import torch
+import transformers
+
+import workbench as wb
+from tests import tiny
+from workbench.model.caches import KVCache
+
+
+def float_module(folder):
+    return wb.Study(folder).add("float")[0].module("float")
+
+
+@pytest.mark.parametrize("family", tiny.FAMILIES)
+def test_matches_transformers_cached_and_uncached(family, tmp_path):
+    oracle, tokens = tiny.make_model(family), tiny.random_tokens(2, 60)
+    ours, want = float_module(tiny.save(oracle, tmp_path)), oracle(tokens).logits
+    torch.testing.assert_close(ours(tokens), want, atol=1e-4, rtol=0)
+
+    caches = [KVCache(block.kind.window, 60) for block in ours.layers]
+    got = [ours(chunk, caches) for chunk in tokens.split([5, 1, 14, 1, 1, 37, 1], dim=1)]
+    torch.testing.assert_close(torch.cat(got, 1), want, atol=1e-4, rtol=0)
+
+
+def test_plain_llama_2_in_bf16_shards(tmp_path):
+    plain = {"rope_parameters": None, "attention_bias": False, "mlp_bias": False, "tie_word_embeddings": False}
+    tiny.save(tiny.make_model(num_key_value_heads=4, **plain).bfloat16(), tmp_path, max_shard_size="50KB")
+    assert len(list(tmp_path.glob("*.safetensors"))) > 2
+    oracle = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, dtype=torch.float32)
+    tokens = tiny.random_tokens(1, 40)
+    torch.testing.assert_close(float_module(tmp_path)(tokens), oracle(tokens).logits, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("original_names", [True, False])
+def test_text_model_of_multimodal_gemma(tmp_path, original_names):
+    vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    config = transformers.Gemma3Config(
+        text_config=tiny.COMMON | tiny.FAMILIES["gemma3_text"],
+        vision_config=vision | {"image_size": 28, "patch_size": 14},
+        mm_tokens_per_image=4,
+    )
+    oracle, tokens = tiny.randomize(transformers.Gemma3ForConditionalGeneration(config)), tiny.random_tokens(1, 40)
+    ours = float_module(tiny.save(oracle, tmp_path, save_original_format=original_names))
+    torch.testing.assert_close(ours(tokens), oracle(tokens).logits, atol=1e-4, rtol=0)

@@ -1,0 +1,79 @@
+import subprocess
+import sys
+
+import pytest
+from matplotlib.figure import Figure
+
+import workbench as wb
+
+RECIPES = ["float", "fp8", "int8", "int4-rtn", "int4-gptq"]
+
+
+def test_comparison_ranks_and_marks_the_front(study):
+    comparison = study.run(RECIPES).compare()
+    frame = comparison.to_frame().set_index("recipe")
+    assert list(frame.index) == RECIPES
+    assert list(frame.sort_values("rank").index) == ["float", "int8", "fp8", "int4-gptq", "int4-rtn"]
+    assert list(frame.index[frame.pareto]) == ["float", "int8", "int4-gptq"]
+    assert list(frame.index[frame.emulated]) == ["fp8"]
+    assert ((frame.kl_low <= frame.kl) & (frame.kl <= frame.kl_high)).all()
+    assert frame.evaluation.str.contains("model-written").all()
+    assert {text.get_text() for text in comparison.plot(Figure().add_subplot()).texts} == set(RECIPES)
+
+
+@pytest.mark.parametrize("preset", wb.PRESETS)
+def test_prepare_and_convert_agree(study, preset):
+    (result,) = study.add(preset)
+    assert result.scores("prepare")["kl"] == pytest.approx(result.scores("convert")["kl"], abs=1e-6)
+
+
+def test_best_respects_target_and_size(study):
+    study.run(["float", "fp8", "int4-rtn", "int4-gptq"])
+    assert study.best().name == "fp8"
+    assert study.best(target="xnnpack").name == "int4-gptq"
+    assert "the lead is real" in study.best(max_mb=study["int4-rtn"].mb).reason
+    with pytest.raises(wb.UserError, match="No recipe fits"):
+        study.best(max_mb=0.01)
+    with pytest.raises(wb.UserError, match="Unknown target"):
+        study.best(target="tpu")
+
+
+def test_one_bad_recipe_is_refused_before_any_runs(llama, tmp_path):
+    with pytest.raises(wb.UserError, match="Recipe 'wide'"):
+        wb.Study(llama, store=tmp_path).run({"fine": "int8", "wide": wb.Recipe(weights=wb.Int(4, 128))})
+    assert not list(tmp_path.glob("*/codes"))
+
+
+def test_labels_stay_text(study):
+    label = r"<script>$\broken$</script>"
+    for view in (study.run({label: "int8"}), study.compare(), study.best()):
+        assert "<script>" not in view._repr_html_()
+        assert "&lt;script&gt;" in view._repr_html_()
+        assert label in repr(view)
+
+
+def run_python(code, *arguments):
+    return subprocess.run([sys.executable, "-c", code, *arguments], check=True, capture_output=True, text=True).stdout
+
+
+def test_stored_results_need_no_heavy_import(study, llama):
+    want = repr(study.run(RECIPES).compare())
+    code = """
+import sys
+sys.modules.update(dict.fromkeys(["torch", "transformers", "datasets", "executorch"]))
+import workbench as wb
+print(wb.Study(sys.argv[1]).run(sys.argv[2:]).compare())
+"""
+    assert run_python(code, llama, *RECIPES).strip() == want
+
+
+def test_without_executorch_only_the_device_stage_is_missing(llama, tmp_path):
+    code = """
+import sys
+sys.modules["executorch"] = None
+import workbench as wb
+print(wb.Study(sys.argv[1], store=sys.argv[2]).add("int8")[0].parity("xnnpack"))
+"""
+    output = " ".join(run_python(code, llama, tmp_path).split())
+    assert "The device stage did not run" in output
+    assert "pip install executorch" in output

@@ -1,0 +1,1 @@
+"""Questions about scores: plain data in, plain data out."""

@@ -1,0 +1,49 @@
+"""Rank recipes, and say which differences are real."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from workbench.measure.statistics import kl_difference
+from workbench.store import Arrays
+
+Row = dict[str, Any]
+
+
+def ranked(rows: list[Row]) -> list[Row]:
+    """Best first. A recipe that gave NaN comes last."""
+    return sorted(rows, key=lambda row: (np.nan_to_num(row["kl"], nan=np.inf), row["mb"]))
+
+
+def compare(rows: list[Row], scores: Mapping[str, Arrays]) -> list[Row]:
+    """Add to each row its paired gap to the next better recipe, and whether it is on the Pareto front."""
+    order = ranked(rows)
+    added: dict[str, Row] = {}
+    for rank, row in enumerate(order):
+        name, better = row["recipe"], order[rank - 1]["recipe"] if rank else None
+        beaten = any(o["mb"] <= row["mb"] and (o["kl"], o["mb"]) != (row["kl"], row["mb"]) for o in order[:rank])
+        added[name] = {"rank": rank + 1, "pareto": bool(np.isfinite(row["kl"])) and not beaten, "next_better": better}
+        if better is None:
+            added[name] |= dict.fromkeys(["kl_gap", "kl_gap_low", "kl_gap_high", "gap_is_real"])
+        else:
+            gap = kl_difference(scores[name], scores[better])
+            added[name] |= gap.columns("kl_gap") | {"gap_is_real": gap.excludes_zero}
+    return [row | added[row["recipe"]] for row in rows]
+
+
+def recommend(candidates: list[Row], scores: Mapping[str, Arrays], limits: str) -> tuple[str, str]:
+    """The candidate with the least KL, and the evidence for it in words."""
+    best, *others = ranked(candidates)
+    name = best["recipe"]
+    claim = f"{name} keeps the most quality{limits}: KL {best['kl']:.3g} at {best['mb']:.1f} MB."
+    if not others:
+        return name, f"{claim} It is the only candidate."
+    second = others[0]["recipe"]
+    gap = kl_difference(scores[second], scores[name])
+    evidence = f"The runner-up, {second}, has {gap.mean:.3g} more (95% interval {gap.low:.3g} to {gap.high:.3g})"
+    if gap.low == gap.high == 0:
+        return name, f"{claim} {second} scores exactly the same."
+    return name, f"{claim} {evidence}" + (
+        ", so the lead is real." if gap.excludes_zero else ": too few samples to tell them apart."
+    )

@@ -1,0 +1,67 @@
+"""Follow KL from stage to stage, and name the stage that lost the quality."""
+
+import math
+from collections.abc import Mapping
+from itertools import pairwise
+from typing import NamedTuple
+
+from workbench.measure.statistics import Interval, kl_difference
+from workbench.store import Arrays
+
+# Later stages reorder float sums, which flips some int8 roundings. A change below this is that noise.
+RELATIVE_TOLERANCE, ABSOLUTE_TOLERANCE = 0.05, 1e-5
+_SUSPECTS = {
+    "convert": "the converted tensors do not match the prepared model",
+    "device": "the exported file does not match the converted model",
+}
+
+
+class Verdict(NamedTuple):
+    blamed: str | None  # the stage that lost the quality, or None when none was lost
+    sentence: str
+
+
+def stage_changes(scores: Mapping[str, Arrays]) -> dict[str, Interval]:
+    """The KL that each stage adds to the one before it."""
+    return {later: kl_difference(scores[later], scores[earlier]) for earlier, later in pairwise(scores)}
+
+
+def judge(scores: Mapping[str, Arrays], device_failed: bool = False) -> Verdict:
+    changes = stage_changes(scores)
+    for stage, change in changes.items():
+        if not math.isfinite(change.mean):
+            return Verdict(stage, f"Quality was lost at the {stage} stage, which gives NaN or infinite logits.")
+    if device_failed:
+        return Verdict("device", "The device stage is at fault: the exported file does not run.")
+
+    cost = changes.pop("prepare")
+    tolerance = max(RELATIVE_TOLERANCE * cost.mean, ABSOLUTE_TOLERANCE)
+    large = {stage: change for stage, change in changes.items() if abs(change.mean) > tolerance}
+    # Damage can hit a few windows so hard that the interval spans zero. Doubling the KL is never noise.
+    real = [stage for stage, change in large.items() if change.excludes_zero or change.mean > cost.mean]
+    if real:
+        stage = max(real, key=lambda name: abs(large[name].mean))
+        opening = "Quality was lost" if large[stage].mean > 0 else "The model changed"
+        return Verdict(
+            stage,
+            f"{opening} at the {stage} stage: {_SUSPECTS[stage]}. It changes KL by {_spell(large[stage])}, "
+            f"where quantization itself costs {cost.mean:.3g}.",
+        )
+
+    later = " and ".join(changes)
+    if large:
+        stage, change = next(iter(large.items()))
+        rest = f"the {stage} stage changes it by {_spell(change)}: too few samples to tell if that is real"
+    else:
+        rest = f"{later} {'keep' if len(changes) > 1 else 'keeps'} it within {RELATIVE_TOLERANCE:.0%}"
+    unchecked = "" if "device" in changes else " The device stage did not run."
+    if cost.mean <= ABSOLUTE_TOLERANCE and not large:
+        return Verdict(None, f"No quality was lost: prepare, {later} match the float model.{unchecked}")
+    return Verdict(
+        "prepare",
+        f"Quality went to quantization itself: the prepare stage has KL {cost.mean:.3g}, and {rest}.{unchecked}",
+    )
+
+
+def _spell(change: Interval) -> str:
+    return f"{change.mean:+.3g} (95% interval {change.low:+.3g} to {change.high:+.3g})"

@@ -1,0 +1,49 @@
+"""What can run on this machine, and whether our decoder agrees with transformers on a given model."""
+
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from workbench.data.text import Text
+from workbench.methods.stages import FloatLayers
+from workbench.model.decoder import Head
+from workbench.pipeline import Pipeline
+from workbench.quiet import quiet_imports
+from workbench.runtimes.profile import describe_host
+from workbench.scoring import hidden_states
+from workbench.store import Store
+from workbench.targets import TARGETS
+
+_TOLERANCE = 1e-3  # of the largest logit
+
+
+def run_checks(model: str | None, store: Path | None) -> list[dict[str, Any]]:
+    versions = ", ".join(f"{name} {metadata.version(name)}" for name in ("torch", "torchao", "transformers"))
+    has_cuda = torch.cuda.is_available()
+    checks = [
+        ("cpu", True, f"{describe_host()}; {versions}"),
+        ("cuda", has_cuda, torch.cuda.get_device_name() if has_cuda else "no GPU that torch can use"),
+        *(
+            (name, not target.missing(), target.missing() or "exports and runs here")
+            for name, target in TARGETS.items()
+        ),
+    ]
+    if model:
+        error = _logit_error(Pipeline(model, Text(), Text(windows=2), Store(store), "cpu"))
+        checks.append(("logits", error <= _TOLERANCE, f"differ from transformers' by {error:.1e} of the largest"))
+    return [{"check": name, "ok": ok, "detail": detail} for name, ok, detail in checks]
+
+
+@torch.no_grad()
+def _logit_error(pipeline: Pipeline) -> float:
+    checkpoint, tokens = pipeline.checkpoint, pipeline.evaluation.tokens[:1, :128]
+    layers = FloatLayers(checkpoint, "cpu")
+    ours = Head(checkpoint.architecture, layers)(torch.from_numpy(hidden_states(layers, tokens, "Running")))
+    with quiet_imports():
+        from transformers import AutoModelForCausalLM
+
+        oracle = AutoModelForCausalLM.from_pretrained(checkpoint.folder, dtype=torch.float32, use_safetensors=True)
+    theirs = oracle(torch.from_numpy(tokens)).logits
+    return float((ours - theirs).abs().max() / theirs.abs().max())

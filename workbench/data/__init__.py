@@ -1,0 +1,1 @@
+"""Text sources, cut into windows of tokens."""

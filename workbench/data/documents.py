@@ -1,0 +1,73 @@
+"""From rows to documents: plain text as it is, and chats in the model's own template."""
+
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from jinja2 import TemplateError
+
+from workbench.errors import UserError, first_line, unknown
+
+Chat = list[dict[str, str]]
+_TEXT_COLUMNS = ("messages", "conversations", "conversation", "text", "content")
+_QUESTIONS, _DETAILS = ("instruction", "prompt", "question"), ("input", "context")
+_ANSWERS = ("output", "response", "completion", "answer")
+_ROLES = {"human": "user", "gpt": "assistant"}
+
+
+def documents(rows: Sequence[Mapping[str, Any]], column: str | None, tokenizer: Any, source: str) -> list[str]:
+    if not rows:
+        return []
+    names = {name.strip().lower(): name for name in rows[0]}
+
+    def find(candidates: Sequence[str]) -> str | None:
+        return next((names[candidate] for candidate in candidates if candidate in names), None)
+
+    chosen = find([column.strip().lower()] if column else _TEXT_COLUMNS)
+    question, details, answer = find(_QUESTIONS), find(_DETAILS), find(_ANSWERS)
+    if column and not chosen:
+        raise unknown(f"column of {source}:", column, rows[0])
+    if not chosen and question and answer:
+        values = [_exchange(row[question], row[details] if details else "", row[answer]) for row in rows]
+    elif chosen or len(names) == 1:
+        values = [row[chosen or next(iter(row))] for row in rows]
+    else:
+        listed = ", ".join(repr(name[:40]) for name in rows[0])
+        raise UserError(
+            f"Cannot tell which column of {source} holds the text, among {listed}. "
+            "Name it 'text' in the first row, or pass Text(..., column=...)."
+        )
+    texts = [
+        _render(value, chosen in map(names.get, _TEXT_COLUMNS[:3]), tokenizer, source) for value in values if value
+    ]
+    return [text.replace("\r\n", "\n") for text in texts if text.strip()]
+
+
+def _exchange(question: Any, details: Any, answer: Any) -> Chat:
+    if isinstance(question, list) and isinstance(answer, list):
+        return question + answer
+    if not question or answer in (None, ""):
+        return []
+    asked = f"{question}\n\n{details}" if details else str(question)
+    return [{"role": "user", "content": asked}, {"role": "assistant", "content": str(answer)}]
+
+
+def _render(value: Any, is_chat: bool, tokenizer: Any, source: str) -> str:
+    if isinstance(value, str) and not is_chat:
+        return value
+    try:
+        turns = json.loads(value) if isinstance(value, str) else value  # a CSV cell holds a chat as JSON
+        roles = [turn.get("role") or turn["from"] for turn in turns]
+        contents = [turn["content"] if "content" in turn else turn["value"] for turn in turns]
+    except (AttributeError, KeyError, TypeError, ValueError):
+        raise UserError(
+            f"{source} holds {str(value)[:60]!r}, which is neither text nor a chat. "
+            'Write chats as [{"role": "user", "content": "..."}, ...].'
+        ) from None
+    if not tokenizer.chat_template:
+        raise UserError(f"{source} holds chats, and this model has no chat template. Use plain text, or a chat model.")
+    chat = [{"role": _ROLES.get(role, role), "content": text or ""} for role, text in zip(roles, contents, strict=True)]
+    try:
+        return str(tokenizer.apply_chat_template(chat, tokenize=False))
+    except TemplateError as error:
+        raise UserError(f"The model's template rejects a chat in {source}: {first_line(error)}. Correct it.") from None

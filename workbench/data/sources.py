@@ -1,0 +1,90 @@
+"""Read rows from files and the hub, through `datasets`."""
+
+import glob
+import itertools
+import tempfile
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import datasets
+import numpy as np
+
+from workbench.data.text import NAMED_SETS, Role, Text
+from workbench.errors import UserError, first_line
+
+Row = Mapping[str, Any]
+MAX_ROWS = 20_000
+_ENCODING = "utf-8-sig"
+_SPLIT_PREFERENCE: dict[Role, list[str]] = {
+    "calibration": ["train"],
+    "validation": ["validation", "train"],
+    "evaluation": ["test", "validation", "train"],
+}
+
+
+def read_rows(text: Text, role: Role) -> tuple[list[Row], str | None]:
+    """Up to MAX_ROWS rows, and the split of a hub data set that they are from."""
+    path = text.file(role)
+    try:
+        with _silence():
+            return (_read_file(path), None) if path else _read_hub(text, role)
+    except UserError:
+        raise
+    except Exception as error:  # datasets passes on whatever pandas, pyarrow or the network raised
+        remedy = (
+            f"Save it as UTF-8, in the format that {path.suffix} names"
+            if path
+            else "Check its name and the connection, or use 'builtin' or a local file"
+        )
+        raise UserError(f"Cannot read {text.source}: {first_line(error.__cause__ or error)}. {remedy}.") from None
+
+
+def _read_file(path: Path) -> list[Row]:
+    if path.stat().st_size == 0:
+        return []
+    suffix, pattern = path.suffix.lower(), glob.escape(str(path.resolve()))
+    with tempfile.TemporaryDirectory() as scratch:  # its own cache would keep a copy of the user's text
+        if suffix == ".parquet":
+            table = datasets.Dataset.from_parquet(pattern, cache_dir=scratch)
+        elif suffix in (".jsonl", ".json"):
+            table = datasets.Dataset.from_json(pattern, cache_dir=scratch, encoding=_ENCODING)
+        elif suffix in (".csv", ".tsv"):
+            with path.open(encoding=_ENCODING) as file:
+                header = next((line for line in file if line.strip()), "")
+            separator = "\t" if suffix == ".tsv" else max(",;\t", key=header.count)
+            table = datasets.Dataset.from_csv(
+                pattern, cache_dir=scratch, encoding=_ENCODING, sep=separator, keep_default_na=False, index_col=False
+            )
+        else:
+            table = datasets.Dataset.from_text(pattern, cache_dir=scratch, encoding=_ENCODING, sample_by="document")
+        return list(table.select(evenly_spaced(len(table), MAX_ROWS)))
+
+
+def _read_hub(text: Text, role: Role) -> tuple[list[Row], str]:
+    named = NAMED_SETS.get(text.source)
+    repository, subset = (named.repository, text.subset or named.subset) if named else (text.source, text.subset)
+    splits = datasets.load_dataset(repository, subset, streaming=True)
+    wanted = [text.split] if text.split else [named.splits[role]] if named else _SPLIT_PREFERENCE[role]
+    split = next((name for name in wanted if name in splits), None)
+    if split is None:
+        raise UserError(f"{text.source} has no split {wanted[0]!r}. Set `split` to one of: {', '.join(splits)}.")
+    return list(itertools.islice(splits[split], MAX_ROWS)), split
+
+
+def evenly_spaced(available: int, wanted: int) -> list[int]:
+    return [int(index) for index in np.linspace(0, available - 1, min(available, wanted))]
+
+
+@contextmanager
+def _silence() -> Iterator[None]:
+    had_bars, verbosity = datasets.is_progress_bar_enabled(), datasets.logging.get_verbosity()
+    datasets.disable_progress_bars()
+    datasets.logging.set_verbosity(datasets.logging.CRITICAL)
+    try:
+        yield
+    finally:
+        datasets.logging.set_verbosity(verbosity)
+        if had_bars:
+            datasets.enable_progress_bars()

@@ -1,0 +1,82 @@
+"""Which text to use, and how much of it."""
+
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+from pydantic import Field
+
+from workbench.bundled import bundled
+from workbench.errors import UserError, unknown
+from workbench.values import Value
+
+Role = Literal["calibration", "validation", "evaluation"]
+BUILTIN = "builtin"
+FILE_TYPES = (".txt", ".raw", ".md", ".jsonl", ".json", ".csv", ".tsv", ".parquet")
+
+
+class NamedSet(NamedTuple):
+    repository: str
+    subset: str
+    splits: dict[Role, str]
+
+
+NAMED_SETS = {
+    "wikitext2": NamedSet(
+        "Salesforce/wikitext",
+        "wikitext-2-raw-v1",
+        {"calibration": "train", "validation": "validation", "evaluation": "test"},
+    ),
+    "c4": NamedSet("allenai/c4", "en", {"calibration": "train", "validation": "train", "evaluation": "validation"}),
+}
+
+
+class Text(Value):
+    """Text from "builtin", "wikitext2", "c4", a hub data set or a file, as `windows` runs of `length` tokens.
+
+    By default there are 32 windows for calibration and 16 for evaluation, of 512 tokens.
+    """
+
+    source: str = BUILTIN
+    windows: int | None = Field(default=None, ge=2)
+    length: int | None = Field(default=None, ge=16)
+    column: str | None = None
+    subset: str | None = None
+    split: str | None = None
+
+    def __init__(self, source: str | Path = BUILTIN, **options: Any) -> None:
+        super().__init__(source=str(source), **options)
+
+    def file(self, role: Role) -> Path | None:
+        """The local file, or None for a hub data set."""
+        if self.source == BUILTIN:
+            path = bundled(f"data/corpus/{self.split or role}.jsonl")
+            if not path.exists():
+                raise unknown("split", str(self.split), ["calibration", "validation", "evaluation"])
+            return path
+        path = Path(self.source).expanduser()
+        if self.source in NAMED_SETS or (path.is_dir() and any(path.iterdir())):
+            return None
+        if path.is_file():
+            if path.suffix.lower() not in FILE_TYPES:
+                raise UserError(f"Cannot tell the format of {path}. Give it one of: {', '.join(FILE_TYPES)}.")
+            return path
+        if path.suffix.lower() in FILE_TYPES or self.source.count("/") > 1 or self.source.startswith((".", "/", "~")):
+            raise UserError(f"There is no file {self.source}. Check the path.")
+        if "/" not in self.source:
+            error = unknown("text", self.source, [BUILTIN, *NAMED_SETS])
+            raise UserError(f"{error} Or give a file, or a hub data set as 'owner/name'.")
+        return None
+
+    def name(self, role: Role) -> str:
+        if self.source == BUILTIN:
+            return f"built-in corpus (model-written), {self.split or role} split"
+        split = self.split or (NAMED_SETS[self.source].splits[role] if self.source in NAMED_SETS else None)
+        is_local = Path(self.source).expanduser().exists()
+        return ", ".join(filter(None, [Path(self.source).name if is_local else self.source, self.subset, split]))
+
+
+TextLike = Text | str | Path
+
+
+def as_text(text: TextLike) -> Text:
+    return text if isinstance(text, Text) else Text(text)

@@ -1,0 +1,96 @@
+"""Equal runs of tokens, spread evenly over a text."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+
+from workbench.data.text import Role, Text
+from workbench.errors import UserError
+from workbench.store import Store, digest, version_of
+
+MIN_TOKENS = 256
+DEFAULT_LENGTH = 512
+DEFAULT_WINDOWS: dict[Role, int] = {"calibration": 32, "validation": 8, "evaluation": 16}
+_FEWEST_WINDOWS = 4  # short texts get shorter windows, so that they still give an interval
+_PASSAGE = 20_000  # characters
+_OVERLAP_RUN = 32  # tokens
+
+Share = Literal["all", "first three quarters", "last quarter"]
+
+
+@dataclass(frozen=True)
+class Windows:
+    name: str
+    tokens: np.ndarray  # [N, T]
+
+    @property
+    def key(self) -> str:
+        return digest(self.tokens.tolist())
+
+    def __str__(self) -> str:
+        return f"{self.name}: {len(self.tokens)} windows of {self.tokens.shape[1]} tokens"
+
+
+@dataclass(frozen=True)
+class WindowReader:
+    """Reads text for one model. The tokenizer is loaded only for text that the store has not seen."""
+
+    store: Store
+    tokenizer: Callable[[], Any]
+    tokenizer_key: str
+    max_context: int
+
+    def read(self, text: Text, role: Role, share: Share = "all") -> Windows:
+        if text.length and text.length > self.max_context:
+            raise UserError(
+                f"Windows of {text.length} tokens exceed the model's context. Use {self.max_context} or fewer."
+            )
+        file, folder = text.file(role), Path(text.source).expanduser()
+        files = [file] if file else sorted(filter(Path.is_file, folder.rglob("*"))) if folder.is_dir() else []
+        content = [(each.suffix, self.store.file_hash(each)) for each in files] or text.source
+        options = text.model_dump(exclude={"source"})
+        versions = version_of(".data", "transformers", "tokenizers", "datasets")
+        key = digest(content, options, role, share, self.tokenizer_key, self.max_context, versions)
+        stored = self.store.json("windows", key, lambda: self._cut(text, role, share))
+        name = text.replace(split=stored["split"] or text.split).name(role)
+        return Windows(name if share == "all" else f"{name}, {share}", np.array(stored["tokens"], dtype=np.int64))
+
+    def _cut(self, text: Text, role: Role, share: Share) -> dict[str, Any]:
+        from workbench.data.documents import documents
+        from workbench.data.sources import evenly_spaced, read_rows
+
+        rows, split = read_rows(text, role)
+        tokenizer, count = self.tokenizer(), text.windows or DEFAULT_WINDOWS[role]
+        whole = "\n\n".join(documents(rows, text.column, tokenizer, text.source))
+        boundary = len(whole) * 3 // 4
+        whole = {"all": whole, "first three quarters": whole[:boundary], "last quarter": whole[boundary:]}[share]
+        # Tokenizing all of a large corpus would take longer than using it.
+        passages = max(100, 16 * count * (text.length or DEFAULT_LENGTH) // _PASSAGE)
+        starts = evenly_spaced(-(-len(whole) // _PASSAGE), passages)
+        whole = "".join(whole[start * _PASSAGE : (start + 1) * _PASSAGE] for start in starts)
+        ids = np.array(tokenizer(whole, add_special_tokens=False, verbose=False).input_ids, dtype=np.int64)
+
+        needed = max(MIN_TOKENS, 2 * (text.length or 0))
+        if len(ids) < needed:
+            part = "" if share == "all" else f" in its {share}"
+            raise UserError(f"{text.source} has {len(ids)} tokens{part}, and {role} needs {needed}. Give more text.")
+        # Models that expect a start token score badly on a window without one.
+        opening = [first for first in tokenizer("a").input_ids[:1] if first == tokenizer.bos_token_id]
+        length = (text.length or min(DEFAULT_LENGTH, self.max_context, len(ids) // _FEWEST_WINDOWS)) - len(opening)
+        every = ids[: len(ids) // length * length].reshape(-1, length)
+        return {"split": split, "tokens": [opening + row for row in every[evenly_spaced(len(every), count)].tolist()]}
+
+
+def overlap(evaluation: Windows, calibration: Windows) -> float:
+    """The share of the evaluation text that also stands, word for word, in the calibration text."""
+    run = min(_OVERLAP_RUN, evaluation.tokens.shape[1], calibration.tokens.shape[1])
+
+    def runs(windows: Windows) -> list[bytes]:
+        return [each.tobytes() for row in sliding_window_view(windows.tokens, run, axis=1) for each in row]
+
+    seen = set(runs(calibration))
+    return float(np.mean([each in seen for each in runs(evaluation)]))

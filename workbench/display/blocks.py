@@ -1,0 +1,122 @@
+"""What views are made of. Each block renders as terminal text and as HTML, in which every value is escaped."""
+
+import base64
+import io
+import textwrap
+from collections.abc import Callable
+from dataclasses import dataclass
+from html import escape
+from typing import Any, Protocol
+
+_STYLE = """<style>
+.workbench p {margin: .6em 0; max-width: 60em}
+.workbench .lead {font-size: 1.08em; border-left: 4px solid #2a78c2; padding: .3em .8em}
+.workbench .note {font-size: .88em; opacity: .75}
+.workbench .scroll {overflow-x: auto}
+.workbench table {border-collapse: collapse; margin: .6em 0 !important; table-layout: auto; font-size: .93em}
+.workbench tr {background: none !important; border-bottom: 1px solid #8884}
+.workbench th, .workbench td {padding: .35em .7em; vertical-align: top; max-width: none}
+.workbench .left {text-align: left !important}
+.workbench .right {text-align: right !important; white-space: nowrap; font-variant-numeric: tabular-nums}
+.workbench small {display: block; opacity: .65}
+.workbench img {max-width: 100%; height: auto; border-radius: 4px}
+</style>"""
+
+
+class Block(Protocol):
+    def text(self) -> str: ...
+    def html(self) -> str: ...
+
+
+@dataclass
+class Lead:
+    """The sentence that a reader came for."""
+
+    sentence: str
+
+    def text(self) -> str:
+        return "\n".join(textwrap.fill(line, 110) for line in self.sentence.splitlines())
+
+    def html(self) -> str:
+        return f'<p class="{type(self).__name__.lower()}">{escape(self.sentence)}</p>'
+
+
+class Note(Lead):
+    """Small print."""
+
+
+@dataclass
+class Facts:
+    facts: dict[str, str]
+
+    def text(self) -> str:
+        width = max(map(len, self.facts))
+        return "\n".join(f"{name:<{width}}  {value}" for name, value in self.facts.items())
+
+    def html(self) -> str:
+        row = '<tr><th class="left">{}</th><td class="left">{}</td></tr>'
+        return (
+            f"<table>{''.join(row.format(escape(name), escape(value)) for name, value in self.facts.items())}</table>"
+        )
+
+
+Cell = str | tuple[str, str]  # a value, or a value and its interval
+
+
+@dataclass
+class Table:
+    rows: list[dict[str, Any]]  # of cells
+    left: int = 1  # how many columns hold words
+
+    def text(self) -> str:
+        lines = [list(self.rows[0])]
+        lines += [
+            [cell if isinstance(cell, str) else "{} ({})".format(*cell) for cell in row.values()] for row in self.rows
+        ]
+        widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+        return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
+
+    def html(self) -> str:
+        def line(tag: str, cells: list[Cell]) -> str:
+            parts = []
+            for index, cell in enumerate(cells):
+                content = escape(cell) if isinstance(cell, str) else "{}<small>{}</small>".format(*map(escape, cell))
+                parts.append(f'<{tag} class="{"left" if index < self.left else "right"}">{content}</{tag}>')
+            return f"<tr>{''.join(parts)}</tr>"
+
+        body = "".join(line("td", list(row.values())) for row in self.rows)
+        head = line("th", list(self.rows[0]))
+        return f'<div class="scroll"><table><thead>{head}</thead><tbody>{body}</tbody></table></div>'
+
+
+@dataclass
+class Picture:
+    draw: Callable[[Any], object]  # onto matplotlib axes
+    description: str
+    size: tuple[float, float] = (7.5, 3.8)
+
+    def text(self) -> str:
+        return ""
+
+    def html(self) -> str:
+        from matplotlib.figure import Figure
+
+        figure, png = Figure(figsize=self.size, layout="constrained"), io.BytesIO()
+        self.draw(figure.add_subplot())
+        figure.savefig(png, format="png", dpi=150, facecolor="white", metadata={"Software": None})
+        source = f"data:image/png;base64,{base64.b64encode(png.getvalue()).decode()}"
+        return f'<img src="{source}" alt="{escape(self.description)}" width="{self.size[0] * 96:.0f}">'
+
+
+class View:
+    """Something that draws itself, in a notebook and in a terminal."""
+
+    def blocks(self) -> list[Block]:
+        return []
+
+    def __repr__(self) -> str:
+        return "\n\n".join(filter(None, (block.text() for block in self.blocks())))
+
+    def _repr_html_(self) -> str:
+        content = "".join(block.html() for block in self.blocks())
+        return f'{_STYLE}<div class="workbench tex2jax_ignore mathjax_ignore">{content}</div>'

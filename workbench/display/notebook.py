@@ -1,0 +1,80 @@
+"""Execute a parameterised notebook, and render one as a page that needs nothing else."""
+
+import os
+import sys
+from html import escape
+from pathlib import Path
+from typing import Any
+
+import papermill
+from jupyter_client.kernelspec import KernelSpecManager
+from jupyter_client.manager import AsyncKernelManager
+from nbconvert import HTMLExporter
+from nbformat import NotebookNode
+from traitlets import default
+
+from workbench.errors import UserError, WorkbenchError
+from workbench.progress import TEXT_ONLY
+
+_PAGE = """<!DOCTYPE html>
+<html lang="en">
+<head>
+<meta charset="utf-8">
+<meta name="viewport" content="width=device-width, initial-scale=1">
+<title>{title}</title>
+<style>
+body {{font: 15px/1.5 system-ui, sans-serif; color: #1c2128; max-width: 58em; margin: 2.5em auto; padding: 0 1.2em}}
+h1 {{font-size: 1.7em}}
+h2 {{font-size: 1.25em; margin-top: 2em; border-bottom: 1px solid #d8dee4}}
+pre {{white-space: pre-wrap; background: #f5f7f9; padding: .8em; border-radius: 4px}}
+.anchor-link {{display: none}}
+</style>
+</head>
+<body>
+<h1>{title}</h1>
+{body}
+</body>
+</html>
+"""
+
+
+class _ThisPython(AsyncKernelManager):
+    """Runs the interpreter that we run in, whatever kernels the user has registered."""
+
+    @default("kernel_spec_manager")
+    def _no_registered_kernels(self) -> KernelSpecManager:
+        return KernelSpecManager(kernel_dirs=[])
+
+    async def start_kernel(self, **options: Any) -> None:
+        await super().start_kernel(**options | {"env": os.environ | {TEXT_ONLY: "1"}})
+
+
+def execute(notebook: Path, parameters: dict[str, Any] | None = None) -> NotebookNode:
+    """Run a notebook. Its progress bars go to our standard error, and are left out of the result."""
+    try:
+        executed: NotebookNode = papermill.execute_notebook(
+            notebook,
+            None,
+            parameters,
+            kernel_name="python3",
+            kernel_manager_class=_ThisPython,
+            extra_arguments=["--log-level=ERROR"],
+            progress_bar=False,
+            stderr_file=sys.stderr,
+        )
+    except papermill.PapermillExecutionError as error:
+        if error.ename not in ("UserError", "NativeError"):
+            raise
+        raise (UserError if error.ename == "UserError" else WorkbenchError)(error.evalue) from None
+    del executed.metadata["papermill"]
+    for cell in executed.cells:
+        cell.metadata = {"tags": cell.metadata.tags} if cell.metadata.tags else {}
+        if cell.cell_type == "code":
+            cell.outputs = [output for output in cell.outputs if output.get("name") != "stderr"]
+    return executed
+
+
+def to_page(notebook: NotebookNode, title: str) -> str:
+    """The prose and outputs only. nbconvert's full pages load scripts from the web, so we wrap its bare body."""
+    exporter = HTMLExporter(template_name="basic", exclude_input=True, exclude_output_prompt=True)
+    return _PAGE.format(title=escape(title), body=exporter.from_notebook_node(notebook)[0])

@@ -1,0 +1,92 @@
+"""Number formats. They say what is stored, and nothing about how it is chosen."""
+
+import re
+from typing import Annotated, Any
+
+from pydantic import BeforeValidator, Field, PlainSerializer
+
+from workbench.errors import UserError
+from workbench.values import Value
+
+
+class Int(Value):
+    """Integers with one scale per `group` of inputs, or per output channel when `group` is None.
+
+    Weights are symmetric unless `symmetric=False`. Activations are asymmetric, with one scale per token.
+    """
+
+    bits: int = Field(ge=2, le=8)
+    group: int | None = Field(default=None, ge=2)
+    symmetric: bool | None = None
+
+    def __init__(self, bits: int = 8, group: int | None = None, **options: Any) -> None:
+        super().__init__(bits=bits, group=group, **options)
+
+    @property
+    def has_zero_point(self) -> bool:
+        return self.symmetric is False
+
+    @property
+    def limits(self) -> tuple[int, int]:
+        return -(2 ** (self.bits - 1)), 2 ** (self.bits - 1) - 1
+
+    @property
+    def scale_bits(self) -> int:
+        """fp32 for int8 per channel and bf16 otherwise, which is what XNNPACK's kernels read."""
+        return 32 if self.bits == 8 and not self.group else 16
+
+    def stored_bits(self, rows: int, columns: int) -> int:
+        """Codes, scales and zero points."""
+        groups = columns // self.group if self.group else 1
+        per_group = self.scale_bits + (8 if self.has_zero_point else 0)
+        return rows * (columns * self.bits + groups * per_group)
+
+    def __str__(self) -> str:
+        return f"int{self.bits}" + (f"-g{self.group}" if self.group else "") + ("-asym" if self.has_zero_point else "")
+
+
+class FP8(Value):
+    """E4M3 with one fp32 scale per output channel, or per token for activations."""
+
+    @property
+    def group(self) -> None:
+        return None
+
+    @property
+    def limits(self) -> tuple[int, int]:
+        return -448, 448
+
+    @property
+    def scale_bits(self) -> int:
+        return 32
+
+    def stored_bits(self, rows: int, columns: int) -> int:
+        return rows * (columns * 8 + self.scale_bits)
+
+    def __str__(self) -> str:
+        return "fp8"
+
+
+Format = Int | FP8
+
+
+def parse_format(spelling: object) -> Format | None:
+    """Accepts a format, or its spelling in files: "float", "fp8", "int8", "int4-g32", "int4-g32-asym"."""
+    if spelling is None or isinstance(spelling, Format):
+        return spelling
+    text = str(spelling).strip().lower()
+    if text in ("float", "fp8"):
+        return FP8() if text == "fp8" else None
+    if match := re.fullmatch(r"int(\d+)(?:-g(\d+))?(-asym)?", text):
+        return Int(int(match[1]), int(match[2]) if match[2] else None, symmetric=False if match[3] else None)
+    raise UserError(
+        f"{spelling!r} is not a number format. Use Int(4, group=32) or FP8(), "
+        'or in a file "int4-g32", "int4-g32-asym", "int8", "fp8" or "float".'
+    )
+
+
+def spell_format(value: object) -> str:
+    return "float" if value is None else str(value)
+
+
+FormatOrFloat = Annotated[Format | None, BeforeValidator(parse_format), PlainSerializer(spell_format)]

@@ -1,0 +1,56 @@
+"""Run native code in a child process, so that an abort or its chatter cannot reach a notebook."""
+
+import os
+import pickle
+import pkgutil
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator
+from typing import Any
+
+from workbench.errors import NativeError, UserError
+
+
+def stream(function: str, *arguments: Any) -> Iterator[Any]:
+    """Yield what the generator "module:name" yields in a fresh process, which dies with this iterator.
+
+    It goes by name so that this process never imports it.
+    """
+    command = [sys.executable, "-P", "-c", "from workbench.isolation import serve; serve()"]
+    environment = {**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
+    with tempfile.TemporaryFile() as request, tempfile.TemporaryFile() as log:
+        pickle.dump((function, arguments), request)
+        request.seek(0)
+        with subprocess.Popen(command, stdin=request, stdout=subprocess.PIPE, stderr=log, env=environment) as child:
+            assert child.stdout is not None
+            try:
+                while (message := pickle.load(child.stdout))[0] == "item":
+                    yield message[1]
+            except (EOFError, pickle.UnpicklingError):
+                status = child.wait()
+                log.seek(0)
+                tail = "\n".join(log.read().decode(errors="replace").strip().splitlines()[-12:])
+                raise NativeError(f"The child process stopped with status {status}. Its last output:\n{tail}") from None
+            finally:
+                child.kill()
+    if message[0] == "refused":
+        raise UserError(message[1])
+
+
+def serve() -> None:
+    """The child's side. Messages keep the real standard output; whatever libraries print goes to the log."""
+    with os.fdopen(os.dup(1), "wb") as replies:
+        os.dup2(2, 1)
+
+        def send(kind: str, value: object = None) -> None:
+            pickle.dump((kind, value), replies, protocol=pickle.HIGHEST_PROTOCOL)
+            replies.flush()
+
+        function, arguments = pickle.load(sys.stdin.buffer)
+        try:
+            for item in pkgutil.resolve_name(function)(*arguments):
+                send("item", item)
+            send("done")
+        except UserError as error:
+            send("refused", str(error))

@@ -1,0 +1,31 @@
+"""Per-token scores of any logits against the float model's."""
+
+from collections.abc import Iterable
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from workbench.store import Arrays
+
+_ROWS = 32  # of vocabulary-wide temporaries at a time
+
+
+def score_tokens(logits: Tensor, reference: Tensor, following: Tensor) -> Tensor:
+    """KL, negative log-likelihood and top-1 agreement, [3, T], from logits [T, V] and the next tokens [T]."""
+    scores = []
+    for got, want, targets in zip(logits.split(_ROWS), reference.split(_ROWS), following.split(_ROWS), strict=True):
+        got, want = got.log_softmax(-1), want.log_softmax(-1)
+        nll = -got.gather(-1, targets[:, None])[:, 0]
+        agree = got.max(-1).indices == want.max(-1).indices
+        scores.append(torch.stack([torch.linalg.vecdot(want.exp(), want - got), nll, agree]))
+    return torch.cat(scores, 1)
+
+
+def score_windows(pairs: Iterable[tuple[Tensor, Tensor]], tokens: Tensor) -> Arrays:
+    """Score (logits, reference) pairs that cover the windows [N, T] in order, in slices of any length."""
+    following, done, scores = tokens.roll(-1, 1).flatten(), 0, []
+    for logits, reference in pairs:
+        scores.append(score_tokens(logits, reference, following[done : (done := done + len(logits))]))
+    kl, nll, top1 = torch.cat(scores, 1).view(3, *tokens.shape).cpu().numpy()
+    return {"kl": np.maximum(kl, 0), "nll": nll[:, :-1], "top1": top1}  # a window's last token has no successor

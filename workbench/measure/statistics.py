@@ -1,0 +1,53 @@
+"""Intervals. Tokens in a window depend on each other, so the window is the sample."""
+
+from typing import NamedTuple
+
+import numpy as np
+from scipy.special import stdtrit
+
+from workbench.store import Arrays
+
+
+class Interval(NamedTuple):
+    """A mean and its 95% interval."""
+
+    mean: float
+    low: float
+    high: float
+
+    def columns(self, name: str) -> dict[str, float]:
+        return {name: self.mean, f"{name}_low": self.low, f"{name}_high": self.high}
+
+    def clipped(self, least: float, most: float = np.inf) -> "Interval":
+        return Interval(*(float(np.clip(value, least, most)) for value in self))
+
+    @property
+    def excludes_zero(self) -> bool:
+        return self.low > 0 or self.high < 0
+
+
+def mean_interval(samples: np.ndarray) -> Interval:
+    """Student's t, which keeps its coverage on a handful of samples where a bootstrap does not."""
+    with np.errstate(invalid="ignore"):
+        mean = float(samples.mean())
+        margin = float(stdtrit(len(samples) - 1, 0.975) * samples.std(ddof=1) / np.sqrt(len(samples)))
+    return Interval(mean, mean - margin, mean + margin)
+
+
+def by_window(per_token: np.ndarray) -> np.ndarray:
+    return per_token.mean(axis=1, dtype=np.float64)
+
+
+def kl_difference(first: Arrays, second: Arrays) -> Interval:
+    """How much more KL `first` has than `second`, paired window by window."""
+    return mean_interval(by_window(first["kl"]) - by_window(second["kl"]))
+
+
+def summarize(scores: Arrays) -> dict[str, float]:
+    with np.errstate(over="ignore"):
+        perplexity = Interval(*map(float, np.exp(mean_interval(by_window(scores["nll"])))))
+    return (
+        mean_interval(by_window(scores["kl"])).clipped(0).columns("kl")
+        | perplexity.columns("perplexity")
+        | mean_interval(by_window(scores["top1"])).clipped(0, 1).columns("top1")
+    )

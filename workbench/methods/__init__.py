@@ -1,0 +1,1 @@
+"""From float weights to codes, and from codes to runnable stages."""

@@ -1,0 +1,88 @@
+"""Codes and scales: the one result of quantizing, of which every stage and target is a view."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from workbench.formats import FP8, Format, Int
+
+# A normal number in bf16 and fp32, so that all-zero groups neither divide by zero nor upset a runtime.
+SMALLEST_SCALE = 2.0**-60
+
+
+@dataclass(frozen=True)
+class Codes:
+    format: Format
+    values: Tensor  # [out, in], int8 or float8_e4m3fn
+    scales: Tensor  # [out, groups], fp32 holding only what the format can store
+    zeros: Tensor | None  # [out, groups], int8
+
+    @classmethod
+    def from_levels(cls, format: Format, levels: Tensor, scales: Tensor, zeros: Tensor | None) -> "Codes":
+        """From float tensors: `levels` [out, groups, size] with its `scales` and `zeros` [out, groups, 1]."""
+        values = levels.flatten(1).to(torch.float8_e4m3fn if isinstance(format, FP8) else torch.int8).contiguous()
+        return cls(format, values, scales[..., 0].contiguous(), None if zeros is None else zeros[..., 0].to(torch.int8))
+
+    @classmethod
+    def concatenate(cls, pieces: list["Codes"]) -> "Codes":
+        """Stack the rows of several matrices in one format."""
+        zeros = [piece.zeros for piece in pieces if piece.zeros is not None]
+        values, scales = torch.cat([piece.values for piece in pieces]), torch.cat([piece.scales for piece in pieces])
+        return cls(pieces[0].format, values, scales, torch.cat(zeros) if zeros else None)
+
+    def rows(self, start: int, stop: int) -> "Codes":
+        zeros = None if self.zeros is None else self.zeros[start:stop].clone()
+        return Codes(self.format, self.values[start:stop].clone(), self.scales[start:stop].clone(), zeros)
+
+    def dequantize(self) -> Tensor:
+        levels = grouped(self.values.float(), self.format)
+        if self.zeros is not None:
+            levels -= self.zeros[..., None]
+        return levels.mul_(self.scales[..., None]).flatten(1)
+
+
+def grouped(weight: Tensor, format: Format) -> Tensor:
+    """[out, in] to [out, groups, size]."""
+    return weight.unflatten(1, (-1, format.group or weight.shape[1]))
+
+
+def storable(scales: Tensor, format: Format) -> Tensor:
+    """Scales on the format's own grid. Codes are chosen after this, so that export changes nothing."""
+    scales = scales.clamp(min=SMALLEST_SCALE)
+    return scales.bfloat16().float() if format.scale_bits == 16 else scales
+
+
+def range_scales(groups: Tensor, format: Format) -> tuple[Tensor, Tensor | None]:
+    """The scales and zero points [out, groups, 1] that span each group's range."""
+    low, high = format.limits
+    if isinstance(format, Int) and format.has_zero_point:
+        least, most = groups.amin(-1, keepdim=True).clamp(max=0), groups.amax(-1, keepdim=True).clamp(min=0)
+        scales = storable((most - least) / (high - low), format)
+        return scales, (low - (least / scales).round()).clamp(low, high)
+    return storable(groups.abs().amax(-1, keepdim=True) / ((high - low) / 2), format), None
+
+
+def nearest_levels(x: Tensor, scales: Tensor, zeros: Tensor | None, format: Format) -> Tensor:
+    """The nearest code to each value, as a float."""
+    levels = x / scales
+    if isinstance(format, FP8):
+        return levels.clamp_(*format.limits).to(torch.float8_e4m3fn).float()
+    levels.round_()
+    return (levels if zeros is None else levels.add_(zeros)).clamp_(*format.limits)
+
+
+def centred(levels: Tensor, zeros: Tensor | None) -> Tensor:
+    return levels if zeros is None else levels - zeros
+
+
+def round_activations(x: Tensor, format: Format) -> Tensor:
+    """Quantize each token and back, in the same arithmetic as torchao, so that the two agree bit for bit."""
+    if isinstance(format, FP8):
+        scales = storable(x.abs().amax(-1, keepdim=True) / format.limits[1], format)
+        return nearest_levels(x, scales, None, format).mul_(scales)
+    low, high = format.limits
+    least, most = x.amin(-1, keepdim=True).clamp_(max=0), x.amax(-1, keepdim=True).clamp_(min=0)
+    scales = ((most - least) / (high - low)).clamp_(min=torch.finfo(torch.float32).tiny)
+    zeros = (low - (least / scales).round_()).clamp_(low, high)
+    return (x * (1 / scales)).round_().add_(zeros).clamp_(low, high).sub_(zeros).mul_(scales)

@@ -1,0 +1,88 @@
+"""GPTQ (Frantar et al., 2022) with activation order and static groups, after a refit as in Qronos and GPTAQ."""
+
+import torch
+from torch import Tensor
+
+from workbench.errors import UserError
+from workbench.formats import Format
+from workbench.methods.codes import Codes, centred, grouped, nearest_levels, range_scales, storable
+from workbench.methods.rounding import row_chunks
+from workbench.recipe import GPTQ
+
+_LAZY_COLUMNS = 64
+_SHRINK_FACTORS = [1.1 - 0.025 * step for step in range(17)]
+
+
+class Solver:
+    """Rounds any matrix that reads one input.
+
+    With X the quantized model's inputs and F the float model's, `hessian` is X'X and `drift` is (F - X)'X.
+    """
+
+    def __init__(self, hessian: Tensor, drift: Tensor | None, options: GPTQ) -> None:
+        if not hessian.sum().isfinite():
+            raise UserError("The model's activations overflow on the calibration text. Check the checkpoint.")
+        self.options, self.drift = options, drift
+        self.order = hessian.diagonal().argsort(descending=True, stable=True)
+        # Factoring H in reverse order gives H = R R' with R upper triangular, and so inv(H) = U'U with U = inv(R).
+        backwards = self.order.flip(0)
+        damped = hessian[backwards][:, backwards]
+        damping = options.damping * (hessian.diagonal().mean().item() or 1.0)
+        while True:
+            damped.diagonal().add_(damping)
+            lower, failed = torch.linalg.cholesky_ex(damped)
+            if not failed:
+                break
+            damping *= 10
+        identity = torch.eye(len(lower), device=lower.device)
+        self.upper = torch.linalg.solve_triangular(lower.flip(0, 1), identity, upper=True).contiguous()
+        self.restore = self.order.argsort()
+
+    def quantize(self, weight: Tensor, format: Format) -> Codes:
+        if self.drift is not None:
+            # Part of the way to the least-squares map from the quantized inputs to the float outputs.
+            step = (weight @ self.drift)[:, self.order] @ self.upper.T @ self.upper
+            weight = weight + self.options.refit * step[:, self.restore]
+        if self.options.scale_search:
+            # An error in column i costs 1 / U[i, i]^2 once the later columns have made up for it.
+            scales, zeros = _search_scales(weight, format, self.upper.diagonal()[self.restore] ** -2)
+        else:
+            scales, zeros = range_scales(grouped(weight, format), format)
+        return Codes.from_levels(format, grouped(self._round(weight, format, scales, zeros), format), scales, zeros)
+
+    def _round(self, weight: Tensor, format: Format, scales: Tensor, zeros: Tensor | None) -> Tensor:
+        columns = weight.T[self.order]  # [in, out], so that each step reads one contiguous row
+        group_of = (self.order // (format.group or len(columns))).tolist()
+        group_scales = scales[..., 0].T.contiguous().unbind()
+        group_zeros = [None] * len(group_scales) if zeros is None else zeros[..., 0].T.contiguous().unbind()
+        spread = self.upper / self.upper.diagonal()[:, None]
+        levels = []
+        for start in range(0, len(columns), _LAZY_COLUMNS):
+            stop = start + _LAZY_COLUMNS
+            batch = columns[start:stop]
+            within = spread[start:stop, start:stop]
+            for index, (column, shares) in enumerate(zip(batch.unbind(), within.unbind(), strict=True)):
+                group = group_of[start + index]
+                scale, zero = group_scales[group], group_zeros[group]
+                levels.append(nearest_levels(column, scale, zero, format))
+                column.addcmul_(centred(levels[-1], zero), scale, value=-1)  # the column now holds its error
+                batch[index + 1 :].addr_(shares[index + 1 :], column, alpha=-1)
+            columns[stop:].addmm_(spread[start:stop, stop:].T, batch, alpha=-1)
+        return torch.stack(levels)[self.restore].T
+
+
+def _search_scales(weight: Tensor, format: Format, importance: Tensor) -> tuple[Tensor, Tensor | None]:
+    """Per group, the scale with the least rounding error, weighted by each input's importance [in]."""
+    weights = grouped(importance[None] / importance.mean(), format)
+    chosen, chosen_zeros = [], []
+    for rows in row_chunks(weight):
+        groups = grouped(rows, format)
+        widest, zeros = range_scales(groups, format)
+        candidates = storable(torch.stack([widest * factor for factor in _SHRINK_FACTORS]), format)
+        errors = []
+        for scales in candidates:
+            residual = centred(nearest_levels(groups, scales, zeros, format), zeros).mul_(scales).sub_(groups)
+            errors.append(residual.square_().mul_(weights).sum(-1, keepdim=True))
+        chosen.append(candidates.gather(0, torch.stack(errors).min(0, keepdim=True).indices)[0])
+        chosen_zeros += [] if zeros is None else [zeros]
+    return torch.cat(chosen), torch.cat(chosen_zeros) if chosen_zeros else None

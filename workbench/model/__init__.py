@@ -1,0 +1,1 @@
+"""Checkpoints, their architecture, and the one decoder that runs them."""

@@ -1,0 +1,88 @@
+"""What a model looks like, as plain numbers. Everything that differs between families is a field here."""
+
+from typing import Literal
+
+from workbench.recipe import EMBEDDING, HEAD
+from workbench.values import Value
+
+
+class AttentionKind(Value):
+    """What layers of one kind share: how far back they see, and their rotary frequencies."""
+
+    window: int | None
+    frequencies: tuple[float, ...]
+    rope_gain: float
+
+
+class Architecture(Value):
+    family: str
+    vocabulary: int
+    width: int
+    mlp_width: int
+    heads: int
+    kv_heads: int
+    head_dim: int
+    max_context: int
+    norm_eps: float
+    tied: bool
+    attention_kinds: tuple[AttentionKind, ...]
+    layer_kinds: tuple[int, ...]  # per layer, an index into attention_kinds
+    attention_scale: float
+    activation: Literal["silu", "gelu_pytorch_tanh"]
+    qkv_bias: bool = False
+    output_bias: bool = False
+    mlp_bias: bool = False
+    qk_norm: bool = False
+    sandwich_norms: bool = False  # a norm after each branch as well as before it
+    norm_offset: float = 0.0  # stored gains are this much below the real ones
+    embedding_scale: float = 1.0
+    residual_scale: float = 1.0
+    logit_scale: float = 1.0
+
+    @property
+    def blocks(self) -> list[str]:
+        return [f"model.layers.{index}" for index in range(len(self.layer_kinds))]
+
+    @property
+    def parts(self) -> list[str]:
+        """The units that are loaded, quantized and lowered one at a time. The head includes the final norm."""
+        return [EMBEDDING, *self.blocks, HEAD]
+
+    def attention_kind(self, block: str) -> int:
+        return self.layer_kinds[int(block.rpartition(".")[2])]
+
+    def matrices(self, part: str | None = None) -> dict[str, tuple[int, int]]:
+        """The quantizable layers of one part or of all, with their shapes [out, in]."""
+        if part is None:
+            return {name: shape for each in self.parts for name, shape in self.matrices(each).items()}
+        if part in (EMBEDDING, HEAD):
+            return {part: (self.vocabulary, self.width)}
+        queries, keys = self.heads * self.head_dim, self.kv_heads * self.head_dim
+        return {
+            f"{part}.self_attn.q_proj": (queries, self.width),
+            f"{part}.self_attn.k_proj": (keys, self.width),
+            f"{part}.self_attn.v_proj": (keys, self.width),
+            f"{part}.self_attn.o_proj": (self.width, queries),
+            f"{part}.mlp.gate_proj": (self.mlp_width, self.width),
+            f"{part}.mlp.up_proj": (self.mlp_width, self.width),
+            f"{part}.mlp.down_proj": (self.width, self.mlp_width),
+        }
+
+    def vectors(self, part: str | None = None) -> dict[str, int]:
+        """The norm gains and biases of one part or of all, with their lengths. They always stay in float."""
+        if part is None:
+            return {name: size for each in self.parts for name, size in self.vectors(each).items()}
+        if part in (EMBEDDING, HEAD):
+            return {"model.norm.weight": self.width} if part == HEAD else {}
+        norms = dict.fromkeys(["input_layernorm", "post_attention_layernorm"], self.width)
+        if self.sandwich_norms:
+            norms |= dict.fromkeys(["pre_feedforward_layernorm", "post_feedforward_layernorm"], self.width)
+        if self.qk_norm:
+            norms |= dict.fromkeys(["self_attn.q_norm", "self_attn.k_norm"], self.head_dim)
+        biases = {f"{name}.bias": rows for name, (rows, _) in self.matrices(part).items() if self.has_bias(name)}
+        return {f"{part}.{name}.weight": size for name, size in norms.items()} | biases
+
+    def has_bias(self, layer: str) -> bool:
+        if layer in (EMBEDDING, HEAD):
+            return False
+        return self.mlp_bias if ".mlp." in layer else self.output_bias if layer.endswith("o_proj") else self.qkv_bias

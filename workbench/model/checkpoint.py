@@ -1,0 +1,188 @@
+"""Find a checkpoint, check that it is whole, and read its tensors one at a time."""
+
+from __future__ import annotations
+
+import json
+import re
+import shutil
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from safetensors import SafetensorError, safe_open
+
+from workbench.errors import UserError, first_line
+from workbench.model.architecture import Architecture
+from workbench.model.families import check_supported, read_architecture
+from workbench.recipe import EMBEDDING, HEAD
+from workbench.store import Store, digest, version_of
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+TOKENIZER_FILES = (
+    "tokenizer.json",
+    "tokenizer.model",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "vocab.json",
+    "merges.txt",
+    "chat_template.jinja",
+)
+_INDEX = "model.safetensors.index.json"
+_FLOAT_BITS = {"F32": 32, "F16": 16, "BF16": 16}
+_NOT_TEXT_WEIGHTS = re.compile(r"vision_tower|multi_modal_projector|rotary_emb\.inv_freq")
+
+
+class Checkpoint:
+    def __init__(self, source: str | Path, store: Store) -> None:
+        self.name = str(source)
+        local = Path(source).expanduser()
+        self.folder = local.resolve() if local.is_dir() else _download(self.name)
+        self.label = self.folder.name if local.is_dir() else self.name  # reports travel, so they hold no paths
+        self.revision = None if local.is_dir() else self.folder.name
+        self._config = _read_json(self.folder / "config.json")
+        check_supported(self._config)
+        key = digest(self._config, version_of(".model", "transformers"))
+        described = store.json("architectures", key, lambda: read_architecture(self._config).model_dump())
+        self.architecture = Architecture(**described)
+        self._locations: dict[str, tuple[Path, str]] = {}
+        self._stamps: dict[Path, tuple[int, int]] = {}
+        self.float_bits = self._index_tensors()
+
+        self.tokenizer_files = [self.folder / name for name in TOKENIZER_FILES if (self.folder / name).exists()]
+        if not {"tokenizer.json", "tokenizer.model", "vocab.json"} & {file.name for file in self.tokenizer_files}:
+            raise UserError(f"{self.name} has no tokenizer. Save one there with tokenizer.save_pretrained().")
+        self.tokenizer_key = digest([store.file_hash(file) for file in self.tokenizer_files], self.architecture.family)
+        self.key = digest(described, [store.file_hash(file) for file in self._stamps])
+
+    def _index_tensors(self) -> int:
+        """Check every name, shape and type against the architecture. Returns the bits per stored weight."""
+        architecture, index = self.architecture, self.folder / _INDEX
+        single = (self.folder / "model.safetensors").exists()
+        if not single and not index.exists():
+            raise UserError(
+                f"{self.name} has no model.safetensors. Pickled weights are not read: "
+                "load them with transformers, and save them again with save_pretrained()."
+            )
+        found: dict[str, tuple[tuple[int, ...], str]] = {}
+        for shard in ["model.safetensors"] if single else sorted(set(_read_json(index)["weight_map"].values())):
+            try:
+                with safe_open(self.folder / shard, "numpy") as file:
+                    self._stamps[self.folder / shard] = _stamp(self.folder / shard)
+                    for stored in file.keys():  # noqa: SIM118
+                        if not _NOT_TEXT_WEIGHTS.search(stored):
+                            name = re.sub(r"^language_model\.|(?<=^model\.)language_model\.", "", stored)
+                            self._locations[name] = (self.folder / shard, stored)
+                            header = file.get_slice(stored)
+                            found[name] = (tuple(header.get_shape()), header.get_dtype())
+            except (OSError, SafetensorError) as error:
+                raise UserError(
+                    f"{self.folder / shard} is missing, cut short or a Git LFS pointer ({first_line(error)}). "
+                    "Download it again."
+                ) from None
+
+        expected: dict[str, tuple[int, ...]] = {f"{name}.weight": s for name, s in architecture.matrices().items()}
+        expected |= {name: (size,) for name, size in architecture.vectors().items()}
+        embedding, head = f"{EMBEDDING}.weight", f"{HEAD}.weight"
+        if architecture.tied and embedding in found and head in found:
+            # As in transformers, a head that was trained apart wins over a config that still says "tied".
+            self.architecture = architecture.replace(tied=self.tensor(head).equal(self.tensor(embedding)))
+        elif architecture.tied and (stored_once := {embedding, head} & found.keys()):
+            (name,) = stored_once
+            for alias in (embedding, head):
+                found[alias], self._locations[alias] = found[name], self._locations[name]
+        for name in sorted(expected.keys() | found.keys()):
+            shape, dtype = found.get(name, (None, ""))
+            if shape != expected.get(name):
+                raise UserError(
+                    f"The weights of {self.name} do not match its config.json: {name} is {shape or 'missing'}, "
+                    f"and should be {expected.get(name, 'absent')}. Use the files of one causal language model."
+                )
+            if dtype not in _FLOAT_BITS:
+                raise UserError(f"{name} is stored as {dtype}. Use an fp32, fp16 or bf16 checkpoint.")
+        return _FLOAT_BITS[found[embedding][1]]
+
+    def tensor(self, name: str) -> Tensor:
+        """One tensor in fp32, by its name in a text-only Hugging Face model."""
+        path, stored = self._locations[name]
+        if self._stamps[path] != _stamp(path):
+            raise UserError(f"{path} changed after this study opened it. Create the study again.")
+        with safe_open(path, "pt") as file:
+            tensor = file.get_tensor(stored).float()
+        if not tensor.sum().isfinite():
+            raise UserError(f"{name} in {self.name} holds NaN or infinite values. Use an earlier checkpoint.")
+        return tensor
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A child process needs the tensors only, and is spared the import of transformers."""
+        return {name: value for name, value in vars(self).items() if name != "tokenizer"}
+
+    @cached_property
+    def tokenizer(self) -> Any:
+        return load_tokenizer(self.folder)
+
+    @property
+    def special_tokens(self) -> dict[str, Any]:
+        """The start token and every end token, wherever the checkpoint declares them."""
+        generation = self.folder / "generation_config.json"
+        configs = [_read_json(generation) if generation.exists() else {}, self._config]
+        configs.append(self._config.get("text_config") or {})
+        starts = [config["bos_token_id"] for config in configs if config.get("bos_token_id") is not None]
+        ends = [config["eos_token_id"] for config in configs if config.get("eos_token_id") is not None]
+        flat = [end for entry in ends for end in (entry if isinstance(entry, list) else [entry])]
+        if not flat and self.tokenizer.eos_token_id is not None:
+            flat = [self.tokenizer.eos_token_id]
+        return {"bos_id": starts[0] if starts else None, "eos_ids": list(dict.fromkeys(flat))}
+
+    def save_tokenizer(self, folder: Path) -> None:
+        """Write the tokenizer, always with the tokenizer.json that ExecuTorch's runner reads."""
+        if not (self.folder / "tokenizer.json").exists():
+            self.tokenizer.save_pretrained(folder)
+            return
+        for file in self.tokenizer_files:
+            shutil.copyfile(file, folder / file.name)
+
+
+def load_tokenizer(folder: Path) -> Any:
+    from transformers import AutoTokenizer
+
+    try:
+        return AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+    except Exception as error:  # each tokenizer backend has its own kinds
+        raise UserError(f"Cannot load the tokenizer in {folder}: {first_line(error)}. Download it again.") from None
+
+
+def _stamp(path: Path) -> tuple[int, int]:
+    stat = path.stat()
+    return stat.st_size, stat.st_mtime_ns
+
+
+def _read_json(path: Path) -> dict[str, Any]:
+    try:
+        return dict(json.loads(path.read_text(encoding="utf-8-sig")))
+    except (OSError, ValueError, TypeError) as error:
+        raise UserError(f"Cannot read {path}: {first_line(error)}. Use a folder from save_pretrained().") from None
+
+
+def _download(repository: str) -> Path:
+    if not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", repository) or Path(repository).exists():
+        raise UserError(f"{repository!r} is not a folder. Give a model's folder, or a hub id such as 'owner/name'.")
+    from huggingface_hub import hf_hub_download, snapshot_download
+    from huggingface_hub.utils import tqdm
+
+    class OnlyIfSlow(tqdm):
+        def __init__(self, *arguments: Any, **options: Any) -> None:
+            super().__init__(*arguments, **options | {"delay": 1, "leave": False})
+
+    try:
+        config = Path(hf_hub_download(repository, "config.json"))
+        check_supported(_read_json(config))
+        patterns = ["model.safetensors", "model-*.safetensors", _INDEX, "generation_config.json", *TOKENIZER_FILES]
+        return Path(snapshot_download(repository, allow_patterns=patterns, tqdm_class=OnlyIfSlow))
+    except (OSError, ValueError) as error:
+        raise UserError(
+            f"{repository!r} is not a folder, and the Hugging Face hub did not provide it ({first_line(error)}). "
+            "Check the name and the connection. For a gated model, accept its licence and run `hf auth login`."
+        ) from None

@@ -1,0 +1,169 @@
+"""One dense decoder for every family. Layers are known by their Hugging Face names.
+
+B is the batch, T the tokens, D the width, H the heads (or key-value heads) and E the head size.
+"""
+
+from collections.abc import Callable, Generator
+from typing import NamedTuple, Protocol
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from workbench.model.architecture import Architecture, AttentionKind
+from workbench.model.caches import Cache, NoCache
+from workbench.recipe import EMBEDDING, HEAD
+
+
+class Layers(Protocol):
+    """Supplies the weighted layers, by name. Float, fake-quantized and exported models differ only in this."""
+
+    def linear(self, name: str) -> nn.Module: ...
+    def embedding(self, name: str) -> nn.Module: ...
+    def norm(self, name: str) -> nn.Module: ...
+
+
+class RMSNorm(nn.Module):
+    def __init__(self, gain: Tensor, eps: float) -> None:
+        super().__init__()
+        self.weight, self.eps = nn.Parameter(gain), eps
+
+    def forward(self, x: Tensor) -> Tensor:
+        return F.rms_norm(x, self.weight.shape, self.weight, self.eps)
+
+
+class Rope(NamedTuple):
+    cos: Tensor  # [T, 1, E]
+    sin: Tensor  # [T, 1, E], negated in its first half
+
+    @classmethod
+    def at(cls, positions: Tensor, kind: AttentionKind) -> "Rope":
+        signed = [-frequency for frequency in kind.frequencies] + list(kind.frequencies)
+        angles = positions.float().view(-1, 1, 1) * torch.tensor(signed, device=positions.device)
+        return cls(scaled(angles.cos(), kind.rope_gain), scaled(angles.sin(), kind.rope_gain))
+
+    def __call__(self, x: Tensor) -> Tensor:  # [B, T, H, E]
+        return x * self.cos + x.roll(x.shape[-1] // 2, -1) * self.sin
+
+
+def scaled(x: Tensor, factor: float) -> Tensor:
+    return x if factor == 1 else x * factor
+
+
+class Attention(nn.Module):
+    def __init__(self, architecture: Architecture, name: str, layers: Layers) -> None:
+        super().__init__()
+        self.architecture = architecture
+        self.q_proj, self.k_proj, self.v_proj, self.o_proj = (layers.linear(f"{name}.{p}_proj") for p in "qkvo")
+        self.q_norm, self.k_norm = (
+            layers.norm(f"{name}.{p}_norm") if architecture.qk_norm else nn.Identity() for p in "qk"
+        )
+
+    def mix(self, x: Tensor, rope: Callable[[Tensor], Tensor], cache: Cache) -> Tensor:
+        """Everything up to the output projection: [B, T, D] to [B, T, H * E]."""
+        a, batch = self.architecture, x.shape[0]
+        queries = rope(self.q_norm(self.q_proj(x).view(batch, -1, a.heads, a.head_dim)))
+        keys = rope(self.k_norm(self.k_proj(x).view(batch, -1, a.kv_heads, a.head_dim)))
+        values = self.v_proj(x).view(batch, -1, a.kv_heads, a.head_dim)
+        return cache.attend(queries, keys, values, a.attention_scale).reshape(batch, -1, a.heads * a.head_dim)
+
+
+class MLP(nn.Module):
+    def __init__(self, architecture: Architecture, name: str, layers: Layers) -> None:
+        super().__init__()
+        self.gate_proj, self.up_proj, self.down_proj = (
+            layers.linear(f"{name}.{p}_proj") for p in ("gate", "up", "down")
+        )
+        self.activation: nn.Module = nn.SiLU() if architecture.activation == "silu" else nn.GELU("tanh")
+
+    def expand(self, x: Tensor) -> Tensor:
+        """Everything up to the down projection."""
+        return self.activation(self.gate_proj(x)) * self.up_proj(x)
+
+
+class Step(NamedTuple):
+    """Linear layers that are about to run, by their names inside the block, and the input that they share."""
+
+    linears: tuple[str, ...]
+    input: Tensor
+
+
+class Block(nn.Module):
+    def __init__(self, architecture: Architecture, name: str, layers: Layers) -> None:
+        super().__init__()
+        self.kind = architecture.attention_kinds[architecture.attention_kind(name)]
+        self.sandwich, self.residual_scale = architecture.sandwich_norms, architecture.residual_scale
+        self.input_layernorm = layers.norm(f"{name}.input_layernorm")
+        self.self_attn = Attention(architecture, f"{name}.self_attn", layers)
+        self.post_attention_layernorm = layers.norm(f"{name}.post_attention_layernorm")
+        self.mlp = MLP(architecture, f"{name}.mlp", layers)
+        if self.sandwich:
+            self.pre_feedforward_layernorm = layers.norm(f"{name}.pre_feedforward_layernorm")
+            self.post_feedforward_layernorm = layers.norm(f"{name}.post_feedforward_layernorm")
+
+    def steps(
+        self, x: Tensor, cache: Cache | None = None, rope: Callable[[Tensor], Tensor] | None = None
+    ) -> Generator[Step, None, None]:
+        """The forward pass, pausing before each group of linear layers so that calibration can replace them.
+
+        The last step has no layers, and holds the block's output.
+        """
+        cache = cache or NoCache(self.kind.window)
+        rope = rope or Rope.at(cache.start + torch.arange(x.shape[1], device=x.device), self.kind)
+
+        branch = self.input_layernorm(x)
+        yield Step(("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"), branch)
+        branch = self.self_attn.mix(branch, rope, cache)
+        yield Step(("self_attn.o_proj",), branch)
+        branch = self.self_attn.o_proj(branch)
+        x = x + scaled(self.post_attention_layernorm(branch) if self.sandwich else branch, self.residual_scale)
+
+        branch = self.pre_feedforward_layernorm(x) if self.sandwich else self.post_attention_layernorm(x)
+        yield Step(("mlp.gate_proj", "mlp.up_proj"), branch)
+        branch = self.mlp.expand(branch)
+        yield Step(("mlp.down_proj",), branch)
+        branch = self.mlp.down_proj(branch)
+        yield Step(
+            (), x + scaled(self.post_feedforward_layernorm(branch) if self.sandwich else branch, self.residual_scale)
+        )
+
+    def forward(self, x: Tensor, cache: Cache | None = None, rope: Callable[[Tensor], Tensor] | None = None) -> Tensor:
+        return next(step.input for step in self.steps(x, cache, rope) if not step.linears)
+
+
+class Embed(nn.Module):
+    """The first part: tokens [B, T] to [B, T, D]."""
+
+    def __init__(self, architecture: Architecture, layers: Layers) -> None:
+        super().__init__()
+        self.embed_tokens, self.scale = layers.embedding(EMBEDDING), architecture.embedding_scale
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        return scaled(self.embed_tokens(tokens), self.scale)
+
+
+class Head(nn.Module):
+    """The last part: [..., D] to logits."""
+
+    def __init__(self, architecture: Architecture, layers: Layers) -> None:
+        super().__init__()
+        self.norm, self.lm_head, self.scale = layers.norm("model.norm"), layers.linear(HEAD), architecture.logit_scale
+
+    def forward(self, x: Tensor) -> Tensor:
+        return scaled(self.lm_head(self.norm(x)), self.scale)
+
+
+class Decoder(nn.Module):
+    """All the parts at once. Scoring and calibration build them one at a time instead."""
+
+    def __init__(self, architecture: Architecture, layers: Layers) -> None:
+        super().__init__()
+        self.embed = Embed(architecture, layers)
+        self.layers = nn.ModuleList(Block(architecture, name, layers) for name in architecture.blocks)
+        self.head = Head(architecture, layers)
+
+    def forward(self, tokens: Tensor, caches: list[Cache] | None = None) -> Tensor:
+        x = self.embed(tokens)
+        for index, block in enumerate(self.layers):
+            x = block(x, caches[index] if caches else None)
+        return self.head(x)

@@ -1,0 +1,22 @@
+"""Progress bars: widgets in a notebook, and standard error elsewhere."""
+
+import os
+from collections.abc import Iterable
+from typing import Any, TypeVar
+
+Item = TypeVar("Item")
+TEXT_ONLY = "WORKBENCH_TEXT_PROGRESS"  # set for kernels that run without a browser
+
+
+def progress_bar(description: str, unit: str, total: int | None = None, items: Iterable[Any] | None = None) -> Any:
+    if os.environ.get(TEXT_ONLY):
+        from tqdm import tqdm
+    else:
+        from tqdm.auto import tqdm
+
+    return tqdm(items, desc=description, unit=unit, total=total, leave=False, mininterval=0.5)
+
+
+def track(items: Iterable[Item], description: str, unit: str, total: int | None = None) -> Iterable[Item]:
+    bar: Iterable[Item] = progress_bar(description, unit, total, items)
+    return bar

@@ -1,0 +1,73 @@
+"""From a runtime's raw timings to rows."""
+
+import platform
+from bisect import bisect_right
+from collections import defaultdict
+from datetime import UTC, datetime
+from functools import cache
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from workbench.isolation import stream
+from workbench.measure.statistics import mean_interval
+from workbench.progress import track
+from workbench.targets.folder import read_manifest
+
+_DELEGATE_OVERHEAD = "delegate set-up"
+
+
+@cache
+def describe_host() -> str:
+    cpuinfo = Path("/proc/cpuinfo")
+    lines = cpuinfo.read_text().splitlines() if cpuinfo.exists() else []
+    processor = next((line.partition(":")[2].strip() for line in lines if line.startswith("model name")), "")
+    return f"{processor or platform.processor()} ({platform.system()} {platform.machine()})".strip()
+
+
+def describe_runtime() -> str:
+    return f"ExecuTorch {metadata.version('executorch')} with XNNPACK"
+
+
+def profile(folder: Path, prompt_tokens: int, new_tokens: int, rounds: int) -> dict[str, Any]:
+    messages = stream("workbench.runtimes.host:measure", folder, prompt_tokens, new_tokens, rounds)
+    loaded, *timings, last = track(messages, "Profiling", "round", total=rounds + 2)
+    seconds = {name: np.array([timing[name] for timing in timings]) for name in timings[0]}
+    speed = (
+        mean_interval(prompt_tokens / seconds["prefill_s"]).clipped(0).columns("prefill_tok_s")
+        | mean_interval(new_tokens / seconds["decode_s"]).clipped(0).columns("decode_tok_s")
+        | mean_interval(1000 * seconds["first_token_s"]).clipped(0).columns("first_token_ms")
+        | {"peak_mb": last["peak_mb"], **loaded}
+        | {"prompt_tokens": prompt_tokens, "new_tokens": new_tokens, "rounds": rounds}
+        | {
+            "runtime": describe_runtime(),
+            "host": describe_host(),
+            "measured": f"{datetime.now(UTC):%Y-%m-%d %H:%M} UTC",
+        }
+    )
+    starts = read_manifest(folder)["first_instructions"]
+    events = [row for phase, calls in last["trace"].items() for row in _event_rows(phase, calls, starts)]
+    return {"speed": speed, "events": events}
+
+
+def _event_rows(phase: str, calls: list[list[tuple[Any, ...]]], starts: dict[str, int]) -> list[dict[str, Any]]:
+    """Milliseconds by layer and operator: for the whole prompt in prefill, and for one token in decode."""
+    layers, firsts = list(starts), list(starts.values())
+    totals: dict[tuple[str, str, bool], float] = defaultdict(float)
+    for events in calls:
+        for name, instruction, in_delegate, start, end in events:
+            layer, elapsed = layers[bisect_right(firsts, instruction) - 1], (end - start) / 1e6
+            if in_delegate:
+                totals[layer, name.partition(" #")[0], True] += elapsed
+                totals[layer, _DELEGATE_OVERHEAD, True] -= elapsed
+            elif name == "DELEGATE_CALL":
+                totals[layer, _DELEGATE_OVERHEAD, True] += elapsed
+            elif name.startswith("native_call_"):
+                totals[layer, name.removeprefix("native_call_").partition(".")[0], False] += elapsed
+    repeats = len(calls) if phase == "decode" else 1
+    return [
+        {"phase": phase, "layer": layer, "operator": operator, "delegated": delegated, "ms": max(elapsed, 0) / repeats}
+        for (layer, operator, delegated), elapsed in totals.items()
+    ]

@@ -1,0 +1,65 @@
+"""Run a stage over the evaluation text, and score it against the float model."""
+
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from workbench.isolation import stream
+from workbench.measure.metrics import score_windows
+from workbench.methods.stages import FloatLayers
+from workbench.model.decoder import Head
+from workbench.model.walk import final_hidden
+from workbench.progress import progress_bar, track
+from workbench.store import Arrays
+
+_LOGITS_AT_ONCE = 2**25
+
+
+@torch.no_grad()
+def hidden_states(layers: FloatLayers, tokens: np.ndarray, description: str) -> np.ndarray:
+    """What the head reads, [N, T, D]. Keeping this in place of logits is what keeps scoring small."""
+    return (
+        final_hidden(layers.architecture, layers, torch.from_numpy(tokens).to(layers.device), description).cpu().numpy()
+    )
+
+
+@torch.no_grad()
+def score_stage(
+    layers: FloatLayers,
+    hidden: np.ndarray,
+    source: FloatLayers,
+    reference: np.ndarray,
+    tokens: np.ndarray,
+    description: str,
+) -> Arrays:
+    head = Head(layers.architecture, layers)
+    slices = torch.from_numpy(hidden).flatten(0, 1).split(_LOGITS_AT_ONCE // layers.architecture.vocabulary)
+    logits = (head(each.to(layers.device)) for each in track(slices, description, "batch"))
+    return _score(logits, source, reference, tokens)
+
+
+@torch.no_grad()
+def score_program(
+    folder: Path, source: FloatLayers, reference: np.ndarray, tokens: np.ndarray, description: str
+) -> Arrays:
+    def logits() -> Iterator[Tensor]:
+        with progress_bar(description, "token", tokens.size) as bar:
+            for chunk in stream("workbench.runtimes.host:stream_logits", folder, tokens):
+                yield torch.from_numpy(chunk).to(source.device)
+                bar.update(len(chunk))
+
+    return _score(logits(), source, reference, tokens)
+
+
+def _score(logits: Iterable[Tensor], source: FloatLayers, reference: np.ndarray, tokens: np.ndarray) -> Arrays:
+    head, hidden = Head(source.architecture, source), torch.from_numpy(reference).flatten(0, 1)
+
+    def pairs() -> Iterator[tuple[Tensor, Tensor]]:
+        done = 0
+        for each in logits:
+            yield each, head(hidden[done : (done := done + len(each))].to(source.device))
+
+    return score_windows(pairs(), torch.from_numpy(tokens).to(source.device))

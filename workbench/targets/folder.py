@@ -1,0 +1,63 @@
+"""An export folder: the program, its weights, the tokenizer and a manifest."""
+
+import json
+import shutil
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from workbench.errors import UserError, first_line
+from workbench.store import Store, digest, version_of
+
+PROGRAM, WEIGHTS, MANIFEST = "model.pte", "model.ptd", "manifest.json"
+MANIFEST_FORMAT = "quant-workbench export 1"
+
+
+def lowering_version() -> str:
+    return version_of(".model", ".methods", ".targets", "executorch", "torch", "torchao")
+
+
+def files_key(folder: Path, store: Store) -> str:
+    """A key for what the folder holds now, whatever its manifest says."""
+    return digest([store.file_hash(file) if file.exists() else None for file in (folder / PROGRAM, folder / WEIGHTS)])
+
+
+def read_manifest(folder: Path) -> dict[str, Any]:
+    try:
+        manifest = dict(json.loads((folder / MANIFEST).read_text(encoding="utf-8")))
+    except (OSError, ValueError, TypeError) as error:
+        raise UserError(f"{folder} is not an export ({first_line(error)}). Use a folder that `export` wrote.") from None
+    if manifest.get("format") != MANIFEST_FORMAT:
+        raise UserError(
+            f"{folder / MANIFEST} is not ours, or is from a later release. Use a folder that `export` wrote."
+        )
+    return manifest
+
+
+def check_destination(folder: Path) -> list[str]:
+    """Refuse a folder in which an export could destroy something. Returns the files of an earlier export there."""
+    existing = next(path for path in (folder, *folder.absolute().parents) if path.exists())
+    if not existing.is_dir():
+        raise UserError(f"{existing} is a file. Export to a folder.")
+    if not folder.exists() or not any(folder.iterdir()):
+        return []
+    try:
+        return [Path(name).name for name in read_manifest(folder)["files"]]
+    except UserError:
+        raise UserError(f"{folder} holds files that are not an export. Choose a new or empty folder.") from None
+
+
+def copy_export(source: Path, folder: Path) -> None:
+    """Copy beside the destination first, so that a full disk leaves an earlier export whole."""
+    earlier, names = check_destination(folder), read_manifest(source)["files"]
+    for name in set(names) - set(earlier):
+        if (folder / name).exists():
+            raise UserError(f"{folder / name} is not part of the earlier export. Move it, or choose another folder.")
+    folder.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=folder, prefix=".partial-") as staging:
+        for name in [*names, MANIFEST]:
+            shutil.copyfile(source / name, Path(staging, name))
+        for name in earlier:
+            (folder / name).unlink(missing_ok=True)
+        for name in [MANIFEST, *names]:
+            Path(staging, name).replace(folder / name)

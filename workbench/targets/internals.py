@@ -1,0 +1,237 @@
+"""The only file that uses ExecuTorch's internals: its program schema, its serializers and its ETDump reader.
+
+A piece is lowered once, by the stock pipeline, and saved as a template whose constants are all looked up by key.
+Linking lays templates end to end in one method, and points each copy at its own weights.
+"""
+
+import hashlib
+import json
+import re
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from executorch.exir import ExecutorchBackendConfig, schema
+from executorch.exir._serialize._program import PTEFile, deserialize_pte_binary, serialize_pte_binary
+from executorch.exir._serialize.data_serializer import DataEntry, DataPayload
+from executorch.exir.passes import MemoryPlanningPass
+from executorch.exir.tensor import get_scalar_type
+from executorch.exir.tensor_layout import TensorLayout
+from executorch.extension.flat_tensor.serialize.serialize import FlatTensorSerializer
+from safetensors.torch import load_file, save_file
+from torch import Tensor
+
+_ALIGNMENT = 64
+_KEY = re.compile(rb"[0-9a-f]{64}")  # how an XNNPACK graph names its data
+
+
+class Constant(NamedTuple):
+    """Bytes to store, and the key to store them under."""
+
+    data: bytes
+    content: str
+    key: str
+
+    @classmethod
+    def of(cls, tensor: Tensor, context: str = "") -> "Constant":
+        """XNNPACK caches packed weights by key across programs, so `context` must cover what is packed with them."""
+        data = tensor.contiguous().view(torch.uint8).numpy().tobytes()
+        content = _hash(data)
+        return cls(data, content, _hash(f"{content}{tuple(tensor.shape)}{tensor.dtype}{context}".encode()))
+
+
+def _hash(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()
+
+
+def save_template(
+    edge: Any, stand_ins: Mapping[str, Constant], reads: list[str], writes: list[str], folder: Path
+) -> None:
+    """Finish lowering a piece, and record which of its constants are the stand-ins for which weights."""
+    planner = MemoryPlanningPass(alloc_graph_input=False, alloc_graph_output=False, alloc_mutable_buffers=False)
+    lowered = edge.to_executorch(ExecutorchBackendConfig(memory_planning_pass=planner, emit_mutable_buffer_names=True))
+    program, named = lowered.executorch_program, lowered._named_data
+    constants = {key[-64:]: bytes(named.buffers[entry.buffer_index]) for key, entry in named.pte_data.items()}
+    for value in program.execution_plan[0].values:
+        if isinstance(tensor := value.val, schema.Tensor) and tensor.data_buffer_idx:
+            size = torch.Size(tensor.sizes).numel() * get_scalar_type(tensor.scalar_type).itemsize
+            data = bytes(program.constant_buffer[tensor.data_buffer_idx].storage[:size])
+            constants[key := _hash(data)] = data
+            tensor.data_buffer_idx, tensor.extra_tensor_info = 0, _external(key)
+    program.constant_buffer = []
+
+    slots = {constant.content: slot for slot, constant in stand_ins.items()}
+    if len(slots) != len(stand_ins) or slots.keys() - constants.keys():
+        lost = sorted(stand_ins.keys() - {slots.get(content) for content in constants})
+        raise RuntimeError(f"Lowering did not keep these tensors as they are: {lost}")
+    fixed = {
+        key: torch.frombuffer(bytearray(data), dtype=torch.uint8) for key, data in constants.items() if key not in slots
+    }
+    save_file(fixed, folder / "fixed.safetensors")
+    (folder / "piece.pte").write_bytes(bytes(serialize_pte_binary(PTEFile(program), extract_delegate_segments=True)))
+    (folder / "piece.json").write_text(json.dumps({"slots": slots, "reads": reads, "writes": writes}))
+
+
+@dataclass
+class Template:
+    program: schema.Program
+    fixed: dict[str, Constant]  # by content: the constants that are not weights
+    slots: dict[str, str]  # from a stand-in's content to the weight that replaces it
+    reads: list[str]
+    writes: list[str]
+
+    @classmethod
+    def load(cls, folder: Path) -> "Template":
+        program = deserialize_pte_binary((folder / "piece.pte").read_bytes()).program
+        fixed = {key: Constant.of(data) for key, data in load_file(folder / "fixed.safetensors").items()}
+        return cls(program, fixed, **json.loads((folder / "piece.json").read_text()))
+
+
+def _external(key: str) -> schema.ExtraTensorInfo:
+    return schema.ExtraTensorInfo(fully_qualified_name=key, location=schema.TensorDataLocation.EXTERNAL)
+
+
+def _method(name: str, values: list[schema.EValue]) -> schema.ExecutionPlan:
+    outputs = list(range(len(values)))
+    chains = [schema.Chain([], [], [], None)]
+    return schema.ExecutionPlan(name, schema.ContainerMetadata("", ""), values, [], outputs, chains, [], [], [0])
+
+
+class Linker:
+    """Builds `forward` from templates. Arena 1 is scratch that all pieces share; arena 2 holds what outlives one."""
+
+    def __init__(self) -> None:
+        self.plan = _method("forward", [])
+        self.plan.non_const_buffer_sizes = [0, 0, 0]
+        self.graphs: list[schema.BackendDelegateInlineData] = []
+        self.buffers: list[bytes] = []
+        self.buffer_of: dict[str, int] = {}  # by content, so that equal tensors are stored once
+        self.entries: dict[str, DataEntry] = {}
+        self.signals: dict[str, int] = {}  # the value that last wrote each name
+        self.spare: dict[str, schema.AllocationDetails] = {}
+
+    @property
+    def instruction_count(self) -> int:
+        return len(self.plan.chains[0].instructions)
+
+    def append(self, template: Template, weights: Mapping[str, Constant]) -> None:
+        plan, piece = self.plan, template.program.execution_plan[0]
+        constants = template.fixed | {content: weights[slot] for content, slot in template.slots.items()}
+        index = list(range(len(plan.values), len(plan.values) + len(piece.values)))
+        for name, local in zip(template.reads, piece.inputs, strict=True):
+            index[local] = self.signals.get(name, index[local])
+        first = len(plan.values)
+        plan.values += [schema.EValue(self._relocate(value.val, index, constants)) for value in piece.values]
+
+        for name, local in zip(template.reads, piece.inputs, strict=True):
+            if name not in self.signals:
+                plan.inputs.append(first + local)
+                self._write(name, first + local)
+        for name, local in zip(template.writes, piece.outputs, strict=True):
+            self._write(name, index[local])
+        plan.outputs = [index[local] for local in piece.outputs]
+        plan.non_const_buffer_sizes[1] = max(plan.non_const_buffer_sizes[1], sum(piece.non_const_buffer_sizes))
+
+        for instruction in piece.chains[0].instructions:
+            call = instruction.instr_args
+            arguments = [index[local] for local in call.args]
+            if isinstance(call, schema.KernelCall):
+                if (operator := piece.operators[call.op_index]) not in plan.operators:
+                    plan.operators.append(operator)
+                call = schema.KernelCall(plan.operators.index(operator), arguments)
+            else:
+                delegate = piece.delegates[call.delegate_index]
+                graph = template.program.backend_delegate_data[delegate.processed.index].data
+                call = schema.DelegateCall(self._add_delegate(delegate, graph, constants), arguments)
+            plan.chains[0].instructions.append(schema.Instruction(call))
+
+    def _relocate(self, value: Any, index: list[int], constants: Mapping[str, Constant]) -> Any:
+        if isinstance(value, schema.IntList | schema.TensorList | schema.OptionalTensorList):
+            return type(value)([index[item] if item >= 0 else item for item in value.items])
+        if not isinstance(value, schema.Tensor):
+            return value
+        info = value.extra_tensor_info
+        if info and info.location == schema.TensorDataLocation.EXTERNAL:
+            constant = constants[info.fully_qualified_name]
+            key = _hash(f"{constant.key}{value.sizes}{value.scalar_type}".encode())  # the runtime checks a key's layout
+            self._store(key, constant, TensorLayout(value.scalar_type, value.sizes, value.dim_order))
+            return replace(value, extra_tensor_info=_external(key))
+        if info and info.fully_qualified_name:  # a KV cache
+            return replace(value, extra_tensor_info=None, allocation_info=self._allocate(value))
+        return replace(value)
+
+    def _write(self, name: str, index: int) -> None:
+        """Give a piece's output its memory. A name that is written again alternates between two places."""
+        tensor = self.plan.values[index].val
+        tensor.allocation_info = self.spare.pop(name, None) or self._allocate(tensor)
+        if name in self.signals:
+            self.spare[name] = self.plan.values[self.signals[name]].val.allocation_info
+        self.signals[name] = index
+
+    def _allocate(self, tensor: schema.Tensor) -> schema.AllocationDetails:
+        size = torch.Size(tensor.sizes).numel() * get_scalar_type(tensor.scalar_type).itemsize
+        offset = self.plan.non_const_buffer_sizes[2]
+        self.plan.non_const_buffer_sizes[2] += -(-size // _ALIGNMENT) * _ALIGNMENT
+        return schema.AllocationDetails(2, offset & 0xFFFFFFFF, offset >> 32)
+
+    def _add_delegate(self, delegate: schema.BackendDelegate, graph: bytes, constants: Mapping[str, Constant]) -> int:
+        def rename(match: re.Match[bytes]) -> bytes:
+            constant = constants[match[0].decode()]
+            prefix = "scale_" if graph.endswith(b"scale_", 0, match.start()) else ""
+            self._store(prefix + constant.key, constant, None)
+            return constant.key.encode()  # of the same length, so the graph's offsets hold
+
+        reference = schema.BackendDelegateDataReference(schema.DataLocation.INLINE, len(self.graphs))
+        self.graphs.append(schema.BackendDelegateInlineData(_KEY.sub(rename, graph)))
+        self.plan.delegates.append(replace(delegate, processed=reference))
+        return len(self.plan.delegates) - 1
+
+    def _store(self, key: str, constant: Constant, layout: TensorLayout | None) -> None:
+        if constant.content not in self.buffer_of:
+            self.buffer_of[constant.content] = len(self.buffers)
+            self.buffers.append(constant.data)
+        self.entries[key] = DataEntry(self.buffer_of[constant.content], _ALIGNMENT, layout)
+
+    def cpu_operators(self) -> dict[str, int]:
+        """How many calls each operator outside the delegate gets in one forward pass."""
+        calls = [instruction.instr_args for instruction in self.plan.chains[0].instructions]
+        return dict(
+            Counter(self.plan.operators[call.op_index].name for call in calls if isinstance(call, schema.KernelCall))
+        )
+
+    def write(self, program_file: Path, weights_file: Path, metadata: Mapping[str, list[int] | list[bool]]) -> None:
+        """`metadata` becomes the constant methods that a runner reads."""
+        methods = [
+            _method(name, [schema.EValue(schema.Bool(v) if isinstance(v, bool) else schema.Int(v)) for v in values])
+            for name, values in metadata.items()
+        ]
+        no_constants = schema.SubsegmentOffsets(0, [])
+        program = schema.Program(0, [self.plan, *methods], [schema.Buffer(b"")], self.graphs, [], no_constants)
+        with program_file.open("wb") as file:
+            serialize_pte_binary(PTEFile(program), extract_delegate_segments=True).write_to_file(file)
+        with weights_file.open("wb") as file:
+            FlatTensorSerializer().serialize(DataPayload(self.buffers, self.entries)).write_to_file(file)
+
+
+class TraceEvent(NamedTuple):
+    name: str
+    instruction: int
+    in_delegate: bool
+    start_ns: int
+    end_ns: int
+
+
+def read_etdump(path: Path) -> Iterator[list[TraceEvent]]:
+    """The events of each call. ExecuTorch's Inspector does not say which instruction an event belongs to."""
+    from executorch.devtools.etdump.serialize import deserialize_from_etdump_flatcc
+
+    for run in deserialize_from_etdump_flatcc(path.read_bytes()).run_data:
+        events = [event.profile_event for event in run.events or [] if event.profile_event]
+        if run.name == "Execute":
+            yield [
+                TraceEvent(e.name or e.delegate_debug_id_str, e.instruction_id, not e.name, e.start_time, e.end_time)
+                for e in events
+            ]

@@ -1,0 +1,125 @@
+"""Write an XNNPACK program. Runs in a child process.
+
+Lowering is slow and most blocks are one graph, so each distinct piece is lowered once, with stand-in weights.
+"""
+
+from collections.abc import Iterator
+from functools import cache, partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from workbench.formats import spell_format
+from workbench.methods.codes import Codes, storable
+from workbench.methods.quantize import StoredCodes
+from workbench.methods.stages import FloatLayers
+from workbench.model.checkpoint import Checkpoint
+from workbench.model.plan import Plan
+from workbench.recipe import EMBEDDING, HEAD
+from workbench.store import digest
+from workbench.targets.folder import PROGRAM, WEIGHTS, lowering_version
+from workbench.targets.internals import Constant, Linker, Template, save_template
+from workbench.targets.kernels import load_kernels
+from workbench.targets.pieces import Piece, Weights, build_piece, example_inputs, packed_values
+from workbench.targets.xnnpack import Lengths
+
+
+def write_program(
+    checkpoint: Checkpoint, codes: StoredCodes, lengths: Lengths, special_tokens: dict[str, Any], folder: Path
+) -> Iterator[dict[str, Any]]:
+    """Yields after each part what the manifest says about the program so far."""
+    plan, linker, load = codes.plan, Linker(), cache(Template.load)
+    layout: dict[str, Any] = {"first_instructions": {}}
+    for part in plan.architecture.parts:
+        key = _graph_key(plan, part, lengths)
+        template = load(codes.store.folder("templates", key, partial(_lower, plan, part, lengths)))
+        layout["first_instructions"][part] = linker.instruction_count
+        linker.append(template, _constants(part, part_weights(checkpoint, codes, part)))
+        if part == HEAD:
+            linker.write(folder / PROGRAM, folder / WEIGHTS, _runner_metadata(plan, lengths, special_tokens))
+        yield layout | {"cpu_operators": linker.cpu_operators()}
+
+
+def part_weights(checkpoint: Checkpoint, codes: StoredCodes, part: str) -> Weights:
+    source, architecture = FloatLayers(checkpoint, "cpu"), checkpoint.architecture
+    weights: dict[str, Tensor | Codes] = {}
+    for layer in architecture.matrices(part):
+        weights[f"{layer}.weight"] = codes(layer) if codes.plan.schemes[layer].weights else source.weight(layer)
+    for name in architecture.vectors(part):
+        layer, _, role = name.rpartition(".")
+        weights[name] = source.gain(layer) if role == "weight" else checkpoint.tensor(name)
+    return weights
+
+
+def lower_to_edge(module: Piece, plan: Plan, lengths: Lengths) -> Any:
+    """ExecuTorch's stock export and partitioning."""
+    from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
+    from executorch.backends.xnnpack.utils.configs import get_xnnpack_edge_compile_config
+    from executorch.exir import to_edge_transform_and_lower
+
+    inputs, axes = example_inputs(plan.architecture, module.reads, lengths)
+    with torch.no_grad():
+        exported = torch.export.export(module.eval(), inputs, dynamic_shapes=axes, strict=False)
+    config = get_xnnpack_edge_compile_config(skip_dim_order=True)
+    return to_edge_transform_and_lower(exported, partitioner=[XnnpackPartitioner()], compile_config=config)
+
+
+def _lower(plan: Plan, part: str, lengths: Lengths, folder: Path) -> None:
+    load_kernels()
+    weights = _stand_ins(plan, part)
+    piece = build_piece(plan.architecture, part, weights, lengths)
+    save_template(lower_to_edge(piece, plan, lengths), _constants(part, weights), piece.reads, piece.writes, folder)
+
+
+def _graph_key(plan: Plan, part: str, lengths: Lengths) -> str:
+    architecture = plan.architecture
+    role = part if part in (EMBEDDING, HEAD) else architecture.attention_kind(part)
+    schemes = [list(map(spell_format, plan.schemes[layer])) for layer in architecture.matrices(part)]
+    return digest(architecture.model_dump(exclude={"layer_kinds"}), role, schemes, lengths, lowering_version())
+
+
+def _stand_ins(plan: Plan, part: str) -> Weights:
+    """Random weights. Real ones can be equal or all zero, and would then be merged or optimized away."""
+    generator = torch.Generator().manual_seed(0)
+    weights: dict[str, Tensor | Codes] = {
+        name: torch.rand(size, generator=generator) for name, size in plan.architecture.vectors(part).items()
+    }
+    for layer, (rows, columns) in plan.architecture.matrices(part).items():
+        if format := plan.schemes[layer].weights:
+            values = torch.randint(*format.limits, (rows, columns), dtype=torch.int8, generator=generator)
+            scales = torch.rand(rows, columns // (format.group or columns), generator=generator)
+            weights[f"{layer}.weight"] = Codes(format, values, storable(scales, format), None)
+        else:
+            weights[f"{layer}.weight"] = torch.rand(rows, columns, generator=generator)
+    return weights
+
+
+def _constants(part: str, weights: Weights) -> dict[str, Constant]:
+    """A part's tensors as the program stores them, by names that hold for any block."""
+    constants = {}
+    for name, weight in weights.items():
+        slot = name.removeprefix(part)
+        if isinstance(weight, Codes):
+            in_bf16 = part != EMBEDDING and weight.format.scale_bits == 16  # the lookup kernels read fp32
+            scales = constants[f"{slot}.scales"] = Constant.of(weight.scales.bfloat16() if in_bf16 else weight.scales)
+            constants[slot] = Constant.of(packed_values(weight), context=scales.key)
+        else:
+            constants[slot] = Constant.of(weight)
+    return constants
+
+
+def _runner_metadata(plan: Plan, lengths: Lengths, special_tokens: dict[str, Any]) -> dict[str, list[int]]:
+    metadata: dict[str, list[int]] = {
+        "get_max_seq_len": [lengths.prefill],
+        "get_max_context_len": [lengths.context],
+        "get_vocab_size": [plan.architecture.vocabulary],
+        "get_n_layers": [len(plan.architecture.blocks)],
+        "get_eos_ids": special_tokens["eos_ids"],
+        "get_bos_id": [] if special_tokens["bos_id"] is None else [special_tokens["bos_id"]],
+        "enable_dynamic_shape": [True],
+        "use_kv_cache": [True],
+        "use_sdpa_with_kv_cache": [True],
+    }
+    return {name: values for name, values in metadata.items() if values}

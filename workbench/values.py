@@ -1,0 +1,35 @@
+"""Frozen, validated values whose mistakes read as one plain sentence."""
+
+import tomllib
+from pathlib import Path
+from typing import Any, Self
+
+from pydantic import BaseModel, ConfigDict, ValidationError
+
+from workbench.errors import UserError, first_line, unknown
+
+
+class Value(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    def __init__(self, /, **fields: Any) -> None:
+        kind = type(self)
+        for name in fields.keys() - kind.model_fields.keys():
+            raise unknown(f"{kind.__name__} option", name, kind.model_fields)
+        try:
+            super().__init__(**fields)
+        except ValidationError as error:
+            problem = error.errors()[0]
+            got = "" if problem["type"] == "missing" else f", not {problem['input']!r}"
+            raise UserError(f"{kind.__name__} option {problem['loc'][0]!r}: {problem['msg']}{got}.") from None
+
+    def replace(self, **changes: Any) -> Self:
+        """A copy with some fields changed, validated again."""
+        return type(self)(**{**dict(self), **changes})
+
+
+def read_toml(path: Path) -> dict[str, Any]:
+    try:
+        return tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except (OSError, ValueError) as error:
+        raise UserError(f"Cannot read {path} as UTF-8 TOML: {first_line(error)}.") from None
