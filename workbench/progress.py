@@ -18,5 +18,4 @@ def progress_bar(description: str, unit: str, total: int | None = None, items: I
 
 
 def track(items: Iterable[Item], description: str, unit: str, total: int | None = None) -> Iterable[Item]:
-    bar: Iterable[Item] = progress_bar(description, unit, total, items)
-    return bar
+    return progress_bar(description, unit, total, items)

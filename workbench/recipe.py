@@ -86,7 +86,7 @@ class Recipe(Value):
     def _parse_rounding(cls, value: Any) -> Any:
         if not isinstance(value, str | Mapping):
             return value
-        options = {"method": value} if isinstance(value, str) else dict(value)
+        options: dict[str, Any] = {"method": value} if isinstance(value, str) else dict(value)
         method = str(options.pop("method", "")).lower()
         if method not in ROUNDINGS:
             raise unknown("rounding method", method, ROUNDINGS)

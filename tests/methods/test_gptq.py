@@ -13,7 +13,7 @@ INT4 = wb.Int(4, 32)
 @pytest.fixture
 def problem():
     torch.manual_seed(0)
-    inputs = torch.randn(2000, 160) @ (torch.randn(160, 160) * 0.2 + torch.eye(160)) * torch.randn(160).mul(0.5).exp()
+    inputs = torch.randn(2000, 160) @ (torch.randn(160, 160) * 0.05 + torch.eye(160)) * torch.randn(160).mul(0.5).exp()
     return torch.randn(24, 160), inputs
 
 
@@ -41,16 +41,15 @@ def test_codes_equal_the_papers_slow_form(problem):
 @pytest.mark.parametrize("format", [INT4, wb.Int(3, 32, symmetric=False), wb.Int(2), wb.FP8()], ids=str)
 def test_each_ingredient_lowers_the_output_error(problem, format):
     weight, exact = problem
-    inputs = exact + 0.05 * exact.roll(1, 1)  # what earlier layers did to the signal
 
-    def error(codes):
+    def error(inputs, options):
+        solver = Solver(inputs.T @ inputs, (exact - inputs).T @ inputs, options or wb.GPTQ())
+        codes = solver.quantize(weight, format) if options else round_weight(weight, format)
         return (inputs @ codes.dequantize().T - exact @ weight.T).norm()
 
-    hessian, drift = inputs.T @ inputs, (exact - inputs).T @ inputs
-    plain = error(Solver(hessian, None, wb.GPTQ(scale_search=False)).quantize(weight, format))
-    searched = error(Solver(hessian, None, wb.GPTQ()).quantize(weight, format))
-    refitted = error(Solver(hessian, drift, wb.GPTQ()).quantize(weight, format))
-    assert refitted < searched < plain < error(round_weight(weight, format))
+    assert error(exact, wb.GPTQ()) < error(exact, wb.GPTQ(scale_search=False)) < error(exact, None)
+    drifted = exact + 0.05 * exact.roll(1, 1)  # what earlier layers did to the signal
+    assert error(drifted, wb.GPTQ()) < error(drifted, wb.GPTQ(refit=0))
 
 
 @pytest.mark.parametrize("inputs", [torch.ones(8, 160), torch.zeros(8, 160), torch.eye(160)[1:]])

@@ -45,7 +45,7 @@ class _ThisPython(AsyncKernelManager):
     def _no_registered_kernels(self) -> KernelSpecManager:
         return KernelSpecManager(kernel_dirs=[])
 
-    async def start_kernel(self, **options: Any) -> None:
+    async def start_kernel(self, **options: Any) -> None:  # type: ignore[override]
         await super().start_kernel(**options | {"env": os.environ | {TEXT_ONLY: "1"}})
 
 

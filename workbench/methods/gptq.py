@@ -10,7 +10,7 @@ from workbench.methods.rounding import row_chunks
 from workbench.recipe import GPTQ
 
 _LAZY_COLUMNS = 64
-_SHRINK_FACTORS = [1.1 - 0.025 * step for step in range(17)]
+_SHRINK_FACTORS = (1.1, 1.06, 1.02, 0.98, 0.94, 0.9, 0.86, 0.82, 0.75, 0.67, 0.58, 0.5)
 
 
 class Solver:

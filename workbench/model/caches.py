@@ -33,8 +33,8 @@ class NoCache:
         is_causal = unwindowed and new == total
         positions = torch.arange(total, device=keys.device)
         mask = None if is_causal or (unwindowed and new == 1) else visible(positions[-new:], positions, self.window)
-        heads_first = (x.transpose(1, 2) for x in (queries, keys, values))
-        mixed = F.scaled_dot_product_attention(*heads_first, mask, is_causal=is_causal, scale=scale, enable_gqa=True)
+        q, k, v = (x.transpose(1, 2) for x in (queries, keys, values))
+        mixed = F.scaled_dot_product_attention(q, k, v, mask, is_causal=is_causal, scale=scale, enable_gqa=True)
         return mixed.transpose(1, 2)
 
 

@@ -170,7 +170,7 @@ def _download(repository: str) -> Path:
     if not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", repository) or Path(repository).exists():
         raise UserError(f"{repository!r} is not a folder. Give a model's folder, or a hub id such as 'owner/name'.")
     from huggingface_hub import hf_hub_download, snapshot_download
-    from huggingface_hub.utils import tqdm
+    from huggingface_hub.utils.tqdm import tqdm
 
     class OnlyIfSlow(tqdm):
         def __init__(self, *arguments: Any, **options: Any) -> None:

@@ -4,6 +4,7 @@ B is the batch, T the tokens, D the width, H the heads (or key-value heads) and 
 """
 
 from collections.abc import Callable, Generator
+from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
 import torch
@@ -32,7 +33,8 @@ class RMSNorm(nn.Module):
         return F.rms_norm(x, self.weight.shape, self.weight, self.eps)
 
 
-class Rope(NamedTuple):
+@dataclass
+class Rope:
     cos: Tensor  # [T, 1, E]
     sin: Tensor  # [T, 1, E], negated in its first half
 

@@ -129,4 +129,4 @@ def _attention_kind(config: Any, layer_type: str, head_dim: int) -> AttentionKin
         scaled, gain = ROPE_INIT_FUNCTIONS[rope["rope_type"]](config, layer_type=layer_type if per_type else None)
         frequencies = scaled.tolist()
     window = config.sliding_window if layer_type == "sliding_attention" else None
-    return AttentionKind(window=window, frequencies=frequencies, rope_gain=gain)
+    return AttentionKind(window=window, frequencies=tuple(frequencies), rope_gain=gain)

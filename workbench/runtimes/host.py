@@ -18,15 +18,19 @@ from workbench.targets.kernels import load_kernels
 _TRACED_STEPS = 8
 
 
+def start_runtime() -> Any:
+    load_kernels()
+    from executorch.runtime import Runtime
+
+    return Runtime.get()
+
+
 class Program:
     def __init__(self, folder: Path, trace: bool = False) -> None:
-        load_kernels()
-        from executorch.runtime import Runtime
-
         manifest = read_manifest(folder)
         self.context, self.prefill, self.eos_ids = manifest["context"], manifest["prefill"], manifest["eos_ids"]
         self.vocabulary = manifest["vocabulary"]
-        self.program = Runtime.get().load_program(folder / PROGRAM, data_path=folder / WEIGHTS, enable_etdump=trace)
+        self.program = start_runtime().load_program(folder / PROGRAM, data_path=folder / WEIGHTS, enable_etdump=trace)
         self.method = self.program.load_method("forward")
 
     def feed(self, tokens: Sequence[int], start: int) -> torch.Tensor:
@@ -75,20 +79,18 @@ def generate(folder: Path, prompt: list[int], limit: int) -> Iterator[int]:
 
 def measure(folder: Path, prompt_tokens: int, new_tokens: int, rounds: int) -> Iterator[dict[str, Any]]:
     """Yields the load time, each round's times after one round to warm up, and then memory and a trace."""
-    load_kernels()
-    from executorch.extension.pybindings.portable_lib import _threadpool_get_thread_count
-    from executorch.runtime import Runtime
+    from workbench.targets.internals import thread_count
 
-    Runtime.get()
-    baseline, began = _peak_bytes(), time.perf_counter()
+    start_runtime()
+    baseline, began = peak_bytes(), time.perf_counter()
     program = Program(folder)
-    yield {"load_s": time.perf_counter() - began, "threads": _threadpool_get_thread_count()}
+    yield {"load_s": time.perf_counter() - began, "threads": thread_count()}
 
     prompt = [index % program.vocabulary for index in range(1, prompt_tokens + 1)]
     _run(program, prompt, new_tokens)
     for _ in range(rounds):
         yield _run(program, prompt, new_tokens)
-    peak = _peak_bytes() - baseline
+    peak = peak_bytes() - baseline
     del program
     yield {"peak_mb": peak / 1e6, "trace": _trace(folder, prompt, min(new_tokens, _TRACED_STEPS))}
 
@@ -118,7 +120,7 @@ def _trace(folder: Path, prompt: list[int], steps: int) -> dict[str, list[list[t
     return {"prefill": calls[-steps - chunks : -steps], "decode": calls[-steps:]}
 
 
-def _peak_bytes() -> int:
+def peak_bytes() -> int:
     if sys.platform == "linux":  # where getrusage would report the parent's peak
         return int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) * 1024
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss

@@ -1,6 +1,7 @@
 """From a runtime's raw timings to rows."""
 
 import platform
+import re
 from bisect import bisect_right
 from collections import defaultdict
 from datetime import UTC, datetime
@@ -64,8 +65,8 @@ def _event_rows(phase: str, calls: list[list[tuple[Any, ...]]], starts: dict[str
                 totals[layer, _DELEGATE_OVERHEAD, True] -= elapsed
             elif name == "DELEGATE_CALL":
                 totals[layer, _DELEGATE_OVERHEAD, True] += elapsed
-            elif name.startswith("native_call_"):
-                totals[layer, name.removeprefix("native_call_").partition(".")[0], False] += elapsed
+            elif name != "Method::execute" and (kernel := re.match(r"(?:native_call_|\w+::)(\w+)", name)):
+                totals[layer, kernel[1], False] += elapsed
     repeats = len(calls) if phase == "decode" else 1
     return [
         {"phase": phase, "layer": layer, "operator": operator, "delegated": delegated, "ms": max(elapsed, 0) / repeats}

@@ -14,7 +14,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-from executorch.exir import ExecutorchBackendConfig, schema
+from executorch.exir import ExecutorchBackendConfig, schema, to_edge_transform_and_lower
+from executorch.exir.backend.compile_spec_schema import CompileSpec
 from executorch.exir._serialize._program import PTEFile, deserialize_pte_binary, serialize_pte_binary
 from executorch.exir._serialize.data_serializer import DataEntry, DataPayload
 from executorch.exir.passes import MemoryPlanningPass
@@ -23,6 +24,7 @@ from executorch.exir.tensor_layout import TensorLayout
 from executorch.extension.flat_tensor.serialize.serialize import FlatTensorSerializer
 from safetensors.torch import load_file, save_file
 from torch import Tensor
+from torch.export import ExportedProgram
 
 _ALIGNMENT = 64
 _KEY = re.compile(rb"[0-9a-f]{64}")  # how an XNNPACK graph names its data
@@ -48,9 +50,17 @@ def _hash(data: bytes) -> str:
 
 
 def save_template(
-    edge: Any, stand_ins: Mapping[str, Constant], reads: list[str], writes: list[str], folder: Path
+    traced: ExportedProgram, stand_ins: Mapping[str, Constant], reads: list[str], writes: list[str], folder: Path
 ) -> None:
-    """Finish lowering a piece, and record which of its constants are the stand-ins for which weights."""
+    """Lower a piece, and record which of its constants are the stand-ins for which weights."""
+    from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
+    from executorch.backends.xnnpack.utils.configs import get_xnnpack_edge_compile_config
+
+    partitioner = XnnpackPartitioner()
+    # This spec skips the passes for convolutions and the like, each of which would trace the graph again.
+    partitioner.delegation_spec.compile_specs.append(CompileSpec("dqlinear_partitioner", b""))
+    config = get_xnnpack_edge_compile_config(skip_dim_order=True)
+    edge = to_edge_transform_and_lower(traced, partitioner=[partitioner], compile_config=config)
     planner = MemoryPlanningPass(alloc_graph_input=False, alloc_graph_output=False, alloc_mutable_buffers=False)
     lowered = edge.to_executorch(ExecutorchBackendConfig(memory_planning_pass=planner, emit_mutable_buffer_names=True))
     program, named = lowered.executorch_program, lowered._named_data
@@ -161,7 +171,8 @@ class Linker:
             return replace(value, extra_tensor_info=_external(key))
         if info and info.fully_qualified_name:  # a KV cache
             return replace(value, extra_tensor_info=None, allocation_info=self._allocate(value))
-        return replace(value)
+        # The sizes are those of the longest input, whether or not it was traced as a variable.
+        return replace(value, shape_dynamism=schema.TensorShapeDynamism.DYNAMIC_BOUND)
 
     def _write(self, name: str, index: int) -> None:
         """Give a piece's output its memory. A name that is written again alternates between two places."""
@@ -186,7 +197,7 @@ class Linker:
 
         reference = schema.BackendDelegateDataReference(schema.DataLocation.INLINE, len(self.graphs))
         self.graphs.append(schema.BackendDelegateInlineData(_KEY.sub(rename, graph)))
-        self.plan.delegates.append(replace(delegate, processed=reference))
+        self.plan.delegates.append(replace(delegate, processed=reference, compile_specs=[]))
         return len(self.plan.delegates) - 1
 
     def _store(self, key: str, constant: Constant, layout: TensorLayout | None) -> None:
@@ -214,6 +225,12 @@ class Linker:
             serialize_pte_binary(PTEFile(program), extract_delegate_segments=True).write_to_file(file)
         with weights_file.open("wb") as file:
             FlatTensorSerializer().serialize(DataPayload(self.buffers, self.entries)).write_to_file(file)
+
+
+def thread_count() -> int:
+    from executorch.extension.pybindings.portable_lib import _threadpool_get_thread_count
+
+    return _threadpool_get_thread_count()
 
 
 class TraceEvent(NamedTuple):

@@ -15,6 +15,7 @@ from workbench.formats import spell_format
 from workbench.methods.codes import Codes, storable
 from workbench.methods.quantize import StoredCodes
 from workbench.methods.stages import FloatLayers
+from workbench.model.architecture import Architecture
 from workbench.model.checkpoint import Checkpoint
 from workbench.model.plan import Plan
 from workbench.recipe import EMBEDDING, HEAD
@@ -53,24 +54,22 @@ def part_weights(checkpoint: Checkpoint, codes: StoredCodes, part: str) -> Weigh
     return weights
 
 
-def lower_to_edge(module: Piece, plan: Plan, lengths: Lengths) -> Any:
-    """ExecuTorch's stock export and partitioning."""
-    from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
-    from executorch.backends.xnnpack.utils.configs import get_xnnpack_edge_compile_config
-    from executorch.exir import to_edge_transform_and_lower
-
-    inputs, axes = example_inputs(plan.architecture, module.reads, lengths)
+def trace(piece: Piece, architecture: Architecture, lengths: Lengths) -> torch.export.ExportedProgram:
+    """Symbolic shapes make lowering three times slower, so only a piece that needs them gets them."""
+    inputs, axes = example_inputs(architecture, piece.reads, lengths)
     with torch.no_grad():
-        exported = torch.export.export(module.eval(), inputs, dynamic_shapes=axes, strict=False)
-    config = get_xnnpack_edge_compile_config(skip_dim_order=True)
-    return to_edge_transform_and_lower(exported, partitioner=[XnnpackPartitioner()], compile_config=config)
+        return torch.export.export(
+            piece.eval(), inputs, dynamic_shapes=axes if piece.uses_length else None, strict=False
+        )
 
 
 def _lower(plan: Plan, part: str, lengths: Lengths, folder: Path) -> None:
     load_kernels()
     weights = _stand_ins(plan, part)
     piece = build_piece(plan.architecture, part, weights, lengths)
-    save_template(lower_to_edge(piece, plan, lengths), _constants(part, weights), piece.reads, piece.writes, folder)
+    save_template(
+        trace(piece, plan.architecture, lengths), _constants(part, weights), piece.reads, piece.writes, folder
+    )
 
 
 def _graph_key(plan: Plan, part: str, lengths: Lengths) -> str:

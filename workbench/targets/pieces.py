@@ -60,7 +60,7 @@ class QuantizedEmbedding(nn.Module):
     def forward(self, tokens: Tensor) -> Tensor:
         kernels, is_packed = torch.ops.quantized_decomposed, self.values.dtype == torch.uint8
         lookup = kernels.embedding_4bit if is_packed else kernels.embedding_byte
-        rows: Tensor = lookup.dtype(self.values, self.scales, None, *self.limits, tokens, dtype=torch.float32)
+        rows = lookup.dtype(self.values, self.scales, None, *self.limits, tokens, dtype=torch.float32)
         # This kernel reads the high half of each byte first.
         return rows.unflatten(-1, (-1, 2)).flip(-1).flatten(-2) if is_packed else rows
 
@@ -97,10 +97,7 @@ class _CustomCache:
         llama = torch.ops.llama
         llama.update_cache(keys, self.keys, self.start)
         llama.update_cache(values, self.values, self.start)
-        mixed: Tensor = llama.custom_sdpa(
-            queries, self.keys, self.values, self.start, self.mask, 0.0, self.mask is None, scale
-        )
-        return mixed
+        return llama.custom_sdpa(queries, self.keys, self.values, self.start, self.mask, 0.0, self.mask is None, scale)
 
 
 class Piece(nn.Module):
@@ -108,6 +105,7 @@ class Piece(nn.Module):
 
     reads: list[str]
     writes: list[str]
+    uses_length = True  # whether any operator takes the number of tokens as an argument
 
 
 def _signals(architecture: Architecture, kind: int, lengths: Lengths) -> list[str]:
@@ -131,7 +129,8 @@ class EmbedPiece(Piece):
         positions = position + torch.arange(tokens.shape[1])
         outputs = [self.embed(tokens)]
         for index, kind in enumerate(self.kinds):
-            outputs += Rope.at(positions, kind)
+            rope = Rope.at(positions, kind)
+            outputs += [rope.cos, rope.sin]
             if f"mask{index}" in self.writes:
                 outputs.append(
                     torch.where(visible(positions, torch.arange(self.context), kind.window), 0.0, -torch.inf)
@@ -140,6 +139,8 @@ class EmbedPiece(Piece):
 
 
 class BlockPiece(Piece):
+    uses_length = False
+
     def __init__(self, architecture: Architecture, layers: ExportLayers, lengths: Lengths, name: str) -> None:
         super().__init__()
         self.block = Block(architecture, name, layers)
@@ -157,8 +158,7 @@ class BlockPiece(Piece):
         torch._check(start >= 0)
         torch._check(start < self.keys.shape[1])
         cache = _CustomCache(self.keys, self.values, start, mask)
-        output: Tensor = self.block(x, cache, lambda heads: heads * cos + F.linear(heads, self.swap) * sin)
-        return output
+        return self.block(x, cache, lambda heads: heads * cos + F.linear(heads, self.swap) * sin)
 
 
 class HeadPiece(Piece):
@@ -167,8 +167,7 @@ class HeadPiece(Piece):
         self.head, self.reads, self.writes = Head(architecture, layers), ["hidden"], ["logits"]
 
     def forward(self, x: Tensor) -> Tensor:
-        logits: Tensor = self.head(x[:, -1])  # a runner samples from the last token only
-        return logits
+        return self.head(x[:, -1])  # a runner samples from the last token only
 
 
 def build_piece(architecture: Architecture, part: str, weights: Weights, lengths: Lengths) -> Piece:
@@ -182,7 +181,7 @@ def example_inputs(
     architecture: Architecture, names: list[str], lengths: Lengths
 ) -> tuple[tuple[Tensor, ...], tuple[dict[int, Any] | None, ...]]:
     """Inputs to trace with, and which axis of each holds the tokens."""
-    count, varying = 3, torch.export.Dim("tokens", min=1, max=lengths.prefill)
+    count, varying = lengths.prefill, torch.export.Dim("tokens", min=1, max=lengths.prefill)
     examples = {
         "tokens": (torch.zeros(1, count, dtype=torch.long), {1: varying}),
         "position": (torch.zeros(1, dtype=torch.long), None),
