@@ -30,6 +30,9 @@ class Value(BaseModel):
 
 def read_toml(path: Path) -> dict[str, Any]:
     try:
-        return tomllib.loads(path.read_text(encoding="utf-8-sig"))
+        fields = tomllib.loads(path.read_text(encoding="utf-8-sig"))
     except (OSError, ValueError) as error:
         raise UserError(f"Cannot read {path} as UTF-8 TOML: {first_line(error)}.") from None
+    if not fields:
+        raise UserError(f"{path} is empty. Write its settings, or check that it was saved.")
+    return fields

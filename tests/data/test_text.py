@@ -52,6 +52,7 @@ SAVED = {
     "array.json": json.dumps([{"content": line} for line in LINES], indent=1).encode(),
     "rows.csv": FRAME.to_csv(index=False).encode(),
     "données.csv": FRAME.to_csv(index=False, sep=";", lineterminator="\r\n").encode("utf-8-sig"),
+    "one-column.csv": "\n".join(["text", *LINES]).encode(),
     "rows.tsv": FRAME.to_csv(index=False, sep="\t").encode(),
     "rows.parquet": FRAME.to_parquet(),
 }

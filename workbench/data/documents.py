@@ -9,7 +9,7 @@ from jinja2 import TemplateError
 from workbench.errors import UserError, first_line, unknown
 
 Chat = list[dict[str, str]]
-_TEXT_COLUMNS = ("messages", "conversations", "conversation", "text", "content")
+_TEXT_COLUMNS = ("messages", "conversations", "conversation", "text", "content", "sentence", "document")
 _QUESTIONS, _DETAILS = ("instruction", "prompt", "question"), ("input", "context")
 _ANSWERS = ("output", "response", "completion", "answer")
 _ROLES = {"human": "user", "gpt": "assistant"}
@@ -29,8 +29,8 @@ def documents(rows: Sequence[Mapping[str, Any]], column: str | None, tokenizer: 
         raise unknown(f"column of {source}:", column, rows[0])
     if not chosen and question and answer:
         values = [_exchange(row[question], row[details] if details else "", row[answer]) for row in rows]
-    elif chosen or len(names) == 1:
-        values = [row[chosen or next(iter(row))] for row in rows]
+    elif chosen:
+        values = [row[chosen] for row in rows]
     else:
         listed = ", ".join(repr(name[:40]) for name in rows[0])
         raise UserError(

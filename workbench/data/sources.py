@@ -53,10 +53,10 @@ def _read_file(path: Path) -> list[Row]:
         elif suffix in (".csv", ".tsv"):
             with path.open(encoding=_ENCODING) as file:
                 header = next((line for line in file if line.strip()), "")
-            separator = "\t" if suffix == ".tsv" else max(",;\t", key=header.count)
-            table = datasets.Dataset.from_csv(
-                pattern, cache_dir=scratch, encoding=_ENCODING, sep=separator, keep_default_na=False, index_col=False
-            )
+            # A header of one column has no separator, and then neither have the rows: their commas are text.
+            separator = max("\x1f,;\t", key=header.count)
+            options = {"keep_default_na": False, "index_col": False, "skipinitialspace": True}
+            table = datasets.Dataset.from_csv(pattern, cache_dir=scratch, encoding=_ENCODING, sep=separator, **options)
         else:
             table = datasets.Dataset.from_text(pattern, cache_dir=scratch, encoding=_ENCODING, sample_by="document")
         return list(table.select(evenly_spaced(len(table), MAX_ROWS)))
