@@ -145,7 +145,7 @@ class Profile(Rows):
                 summed = {phase: sum(shares[key][phase] for key in rest) for phase in totals}
                 lines.append((f"other: {', '.join(name for name, _ in rest)}", place, summed))
         table = [
-            {"Operator": name, "Runs in": "delegate" if place else "CPU kernel"}
+            {"Operator": name, "Runs in": "delegate" if place else "CPU"}
             | {phase.capitalize(): f"{value:.1%}" for phase, value in share.items()}
             for name, place, share in lines
         ]

@@ -3,7 +3,7 @@
 B is the batch, T the tokens, D the width, H the heads (or key-value heads) and E the head size.
 """
 
-from collections.abc import Callable, Generator
+from collections.abc import Generator
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
@@ -45,7 +45,8 @@ class Rope:
         return cls(scaled(angles.cos(), kind.rope_gain), scaled(angles.sin(), kind.rope_gain))
 
     def __call__(self, x: Tensor) -> Tensor:  # [B, T, H, E]
-        return x * self.cos + x.roll(x.shape[-1] // 2, -1) * self.sin
+        half = x.shape[-1] // 2
+        return x * self.cos + torch.cat([x[..., half:], x[..., :half]], -1) * self.sin
 
 
 def scaled(x: Tensor, factor: float) -> Tensor:
@@ -61,7 +62,7 @@ class Attention(nn.Module):
             layers.norm(f"{name}.{p}_norm") if architecture.qk_norm else nn.Identity() for p in "qk"
         )
 
-    def mix(self, x: Tensor, rope: Callable[[Tensor], Tensor], cache: Cache) -> Tensor:
+    def mix(self, x: Tensor, rope: Rope, cache: Cache) -> Tensor:
         """Everything up to the output projection: [B, T, D] to [B, T, H * E]."""
         a, batch = self.architecture, x.shape[0]
         queries = rope(self.q_norm(self.q_proj(x).view(batch, -1, a.heads, a.head_dim)))
@@ -104,11 +105,12 @@ class Block(nn.Module):
             self.post_feedforward_layernorm = layers.norm(f"{name}.post_feedforward_layernorm")
 
     def steps(
-        self, x: Tensor, cache: Cache | None = None, rope: Callable[[Tensor], Tensor] | None = None
+        self, x: Tensor, cache: Cache | None = None, rope: Rope | None = None, last_only: bool = False
     ) -> Generator[Step, None, None]:
         """The forward pass, pausing before each group of linear layers so that calibration can replace them.
 
-        The last step has no layers, and holds the block's output.
+        The last step has no layers, and holds the block's output. With `last_only` that is for the last token alone,
+        and the others go no further than the cache.
         """
         cache = cache or NoCache(self.kind.window)
         rope = rope or Rope.at(cache.start + torch.arange(x.shape[1], device=x.device), self.kind)
@@ -116,6 +118,8 @@ class Block(nn.Module):
         branch = self.input_layernorm(x)
         yield Step(("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"), branch)
         branch = self.self_attn.mix(branch, rope, cache)
+        if last_only:
+            x, branch = x[:, -1].unsqueeze(1), branch[:, -1].unsqueeze(1)
         yield Step(("self_attn.o_proj",), branch)
         branch = self.self_attn.o_proj(branch)
         x = x + scaled(self.post_attention_layernorm(branch) if self.sandwich else branch, self.residual_scale)
@@ -129,8 +133,10 @@ class Block(nn.Module):
             (), x + scaled(self.post_feedforward_layernorm(branch) if self.sandwich else branch, self.residual_scale)
         )
 
-    def forward(self, x: Tensor, cache: Cache | None = None, rope: Callable[[Tensor], Tensor] | None = None) -> Tensor:
-        return next(step.input for step in self.steps(x, cache, rope) if not step.linears)
+    def forward(
+        self, x: Tensor, cache: Cache | None = None, rope: Rope | None = None, last_only: bool = False
+    ) -> Tensor:
+        return next(step.input for step in self.steps(x, cache, rope, last_only) if not step.linears)
 
 
 class Embed(nn.Module):

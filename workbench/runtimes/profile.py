@@ -17,7 +17,7 @@ from workbench.measure.statistics import mean_interval
 from workbench.progress import track
 from workbench.targets.folder import read_manifest
 
-_DELEGATE_OVERHEAD = "delegate set-up"
+_DELEGATE_OVERHEAD = "delegate overhead"  # set-up, and operators too quick for XNNPACK's microsecond clock
 
 
 @cache

@@ -10,14 +10,15 @@ import re
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
+from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 from executorch.exir import ExecutorchBackendConfig, schema, to_edge_transform_and_lower
-from executorch.exir.backend.compile_spec_schema import CompileSpec
 from executorch.exir._serialize._program import PTEFile, deserialize_pte_binary, serialize_pte_binary
 from executorch.exir._serialize.data_serializer import DataEntry, DataPayload
+from executorch.exir.backend.compile_spec_schema import CompileSpec
 from executorch.exir.passes import MemoryPlanningPass
 from executorch.exir.tensor import get_scalar_type
 from executorch.exir.tensor_layout import TensorLayout
@@ -56,6 +57,7 @@ def save_template(
     from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
     from executorch.backends.xnnpack.utils.configs import get_xnnpack_edge_compile_config
 
+    _let_slices_follow_the_length()
     partitioner = XnnpackPartitioner()
     # This spec skips the passes for convolutions and the like, each of which would trace the graph again.
     partitioner.delegation_spec.compile_specs.append(CompileSpec("dqlinear_partitioner", b""))
@@ -83,6 +85,23 @@ def save_template(
     save_file(fixed, folder / "fixed.safetensors")
     (folder / "piece.pte").write_bytes(bytes(serialize_pte_binary(PTEFile(program), extract_delegate_segments=True)))
     (folder / "piece.json").write_text(json.dumps({"slots": slots, "reads": reads, "writes": writes}))
+
+
+@cache
+def _let_slices_follow_the_length() -> None:
+    """The stock serializer fixes every axis of a slice. XNNPACK reads a size of 0 as "whatever the input has"."""
+    from executorch.backends.xnnpack.operators.node_visitor import _node_visitor_dict
+
+    visitor = _node_visitor_dict["aten.slice_copy.Tensor"]
+    stock = visitor.define_node
+
+    def define_node(self: Any, node: Any, graph: Any, *arguments: Any) -> None:
+        stock(self, node, graph, *arguments)
+        serialized = graph.xnodes[-1].xnode_union
+        axis = node.args[1] % serialized.num_dims
+        serialized.sizes = [size if each == axis else 0 for each, size in enumerate(serialized.sizes)]
+
+    visitor.define_node = define_node
 
 
 @dataclass

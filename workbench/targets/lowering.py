@@ -23,7 +23,7 @@ from workbench.store import digest
 from workbench.targets.folder import PROGRAM, WEIGHTS, lowering_version
 from workbench.targets.internals import Constant, Linker, Template, save_template
 from workbench.targets.kernels import load_kernels
-from workbench.targets.pieces import Piece, Weights, build_piece, example_inputs, packed_values
+from workbench.targets.pieces import Piece, Weights, build_piece, example_inputs, fuse, packed_values
 from workbench.targets.xnnpack import Lengths
 
 
@@ -51,7 +51,7 @@ def part_weights(checkpoint: Checkpoint, codes: StoredCodes, part: str) -> Weigh
     for name in architecture.vectors(part):
         layer, _, role = name.rpartition(".")
         weights[name] = source.gain(layer) if role == "weight" else checkpoint.tensor(name)
-    return weights
+    return fuse(weights)
 
 
 def trace(piece: Piece, architecture: Architecture, lengths: Lengths) -> torch.export.ExportedProgram:
@@ -74,7 +74,7 @@ def _lower(plan: Plan, part: str, lengths: Lengths, folder: Path) -> None:
 
 def _graph_key(plan: Plan, part: str, lengths: Lengths) -> str:
     architecture = plan.architecture
-    role = part if part in (EMBEDDING, HEAD) else architecture.attention_kind(part)
+    role = part if part in (EMBEDDING, HEAD) else (architecture.attention_kind(part), part == architecture.blocks[-1])
     schemes = [list(map(spell_format, plan.schemes[layer])) for layer in architecture.matrices(part)]
     return digest(architecture.model_dump(exclude={"layer_kinds"}), role, schemes, lengths, lowering_version())
 
@@ -92,7 +92,7 @@ def _stand_ins(plan: Plan, part: str) -> Weights:
             weights[f"{layer}.weight"] = Codes(format, values, storable(scales, format), None)
         else:
             weights[f"{layer}.weight"] = torch.rand(rows, columns, generator=generator)
-    return weights
+    return fuse(weights)
 
 
 def _constants(part: str, weights: Weights) -> dict[str, Constant]:

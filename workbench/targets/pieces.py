@@ -17,6 +17,7 @@ from workbench.recipe import EMBEDDING, HEAD
 from workbench.targets.xnnpack import Lengths
 
 Weights = Mapping[str, Tensor | Codes]  # by Hugging Face parameter name
+FUSED = {"qkv_proj": ("q_proj", "k_proj", "v_proj"), "gate_up_proj": ("gate_proj", "up_proj")}
 
 
 def packed_values(codes: Codes) -> Tensor:
@@ -65,9 +66,45 @@ class QuantizedEmbedding(nn.Module):
         return rows.unflatten(-1, (-1, 2)).flip(-1).flatten(-2) if is_packed else rows
 
 
+class Products:
+    """Where the first of several fused projections leaves its result for the others."""
+
+    latest: Tensor
+
+
+class Columns(nn.Module):
+    """One projection's share of a fused product. The projection that runs first holds the fused layer."""
+
+    def __init__(self, fused: nn.Module | None, columns: slice, products: Products) -> None:
+        super().__init__()
+        self.fused, self.columns, self.products = fused, columns, products
+
+    def forward(self, x: Tensor) -> Tensor:
+        if self.fused:
+            self.products.latest = self.fused(x)
+        return self.products.latest[..., self.columns]
+
+
+def fuse(weights: Weights) -> Weights:
+    """Stack projections that read one input and have one format, so that they run as one product."""
+    result = dict(weights)
+    for fused, members in FUSED.items():
+        for first in [name for name in weights if name.endswith(f".{members[0]}.weight")]:
+            owner = first.removesuffix(f".{members[0]}.weight")
+            if len({getattr(weights[f"{owner}.{member}.weight"], "format", None) for member in members}) > 1:
+                continue
+            for role in ("weight", "bias") if f"{owner}.{members[0]}.bias" in weights else ("weight",):
+                stack: list[Any] = [result.pop(f"{owner}.{member}.{role}") for member in members]
+                result[f"{owner}.{fused}.{role}"] = (
+                    Codes.concatenate(stack) if isinstance(stack[0], Codes) else torch.cat(stack)
+                )
+    return result
+
+
 class ExportLayers:
     def __init__(self, architecture: Architecture, weights: Weights) -> None:
         self.architecture, self.weights = architecture, weights
+        self._products = Products()
 
     def _tensor(self, name: str) -> Tensor:
         tensor = self.weights[name]
@@ -75,8 +112,19 @@ class ExportLayers:
         return tensor
 
     def linear(self, name: str) -> nn.Module:
+        if f"{name}.weight" in self.weights:
+            return self._linear(name)
+        owner, _, projection = name.rpartition(".")
+        fused, members = next((fused, members) for fused, members in FUSED.items() if projection in members)
+        shapes = self.architecture.matrices()
+        widths = [shapes[f"{owner}.{member}"][0] for member in members]
+        index = members.index(projection)
+        columns = slice(sum(widths[:index]), sum(widths[: index + 1]))
+        return Columns(None if index else self._linear(f"{owner}.{fused}"), columns, self._products)
+
+    def _linear(self, name: str) -> nn.Module:
         weight = self.weights[f"{name}.weight"]
-        bias = self._tensor(f"{name}.bias") if self.architecture.has_bias(name) else None
+        bias = self._tensor(f"{name}.bias") if f"{name}.bias" in self.weights else None
         return Linear(torchao_tensor(weight, int8_activations=True) if isinstance(weight, Codes) else weight, bias)
 
     def embedding(self, name: str) -> nn.Module:
@@ -105,7 +153,7 @@ class Piece(nn.Module):
 
     reads: list[str]
     writes: list[str]
-    uses_length = True  # whether any operator takes the number of tokens as an argument
+    uses_length = False  # whether any operator takes the number of tokens as an argument
 
 
 def _signals(architecture: Architecture, kind: int, lengths: Lengths) -> list[str]:
@@ -115,6 +163,8 @@ def _signals(architecture: Architecture, kind: int, lengths: Lengths) -> list[st
 
 
 class EmbedPiece(Piece):
+    uses_length = True
+
     def __init__(self, architecture: Architecture, layers: ExportLayers, lengths: Lengths) -> None:
         super().__init__()
         self.embed, self.kinds, self.context = (
@@ -139,35 +189,31 @@ class EmbedPiece(Piece):
 
 
 class BlockPiece(Piece):
-    uses_length = False
-
     def __init__(self, architecture: Architecture, layers: ExportLayers, lengths: Lengths, name: str) -> None:
         super().__init__()
-        self.block = Block(architecture, name, layers)
+        self.block, self.is_last = Block(architecture, name, layers), name == architecture.blocks[-1]
         if architecture.activation == "gelu_pytorch_tanh":
             self.block.mlp.activation = TanhGELU()
         self.reads = ["hidden", "position", *_signals(architecture, architecture.attention_kind(name), lengths)]
-        self.writes = ["hidden"]
+        self.writes = ["last" if self.is_last else "hidden"]  # a runner samples from the last token only
         shape = (1, lengths.context, architecture.kv_heads, architecture.head_dim)
         self.keys, self.values = nn.Buffer(torch.zeros(shape)), nn.Buffer(torch.zeros(shape))
-        # XNNPACK cannot slice a tensor of varying length, so a matrix swaps the halves of each head.
-        self.swap = nn.Buffer(torch.eye(architecture.head_dim).roll(architecture.head_dim // 2, 0))
 
     def forward(self, x: Tensor, position: Tensor, cos: Tensor, sin: Tensor, mask: Tensor | None = None) -> Tensor:
         start: Any = position.item()
         torch._check(start >= 0)
         torch._check(start < self.keys.shape[1])
         cache = _CustomCache(self.keys, self.values, start, mask)
-        return self.block(x, cache, lambda heads: heads * cos + F.linear(heads, self.swap) * sin)
+        return self.block(x, cache, Rope(cos, sin), last_only=self.is_last)
 
 
 class HeadPiece(Piece):
     def __init__(self, architecture: Architecture, layers: ExportLayers) -> None:
         super().__init__()
-        self.head, self.reads, self.writes = Head(architecture, layers), ["hidden"], ["logits"]
+        self.head, self.reads, self.writes = Head(architecture, layers), ["last"], ["logits"]
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.head(x[:, -1])  # a runner samples from the last token only
+        return self.head(x.view(1, -1))
 
 
 def build_piece(architecture: Architecture, part: str, weights: Weights, lengths: Lengths) -> Piece:
@@ -186,6 +232,7 @@ def example_inputs(
         "tokens": (torch.zeros(1, count, dtype=torch.long), {1: varying}),
         "position": (torch.zeros(1, dtype=torch.long), None),
         "hidden": (torch.zeros(1, count, architecture.width), {1: varying}),
+        "last": (torch.zeros(1, 1, architecture.width), None),
         "cos": (torch.zeros(count, 1, architecture.head_dim), {0: varying}),
         "sin": (torch.zeros(count, 1, architecture.head_dim), {0: varying}),
         "mask": (torch.zeros(count, lengths.context), {0: varying}),
