@@ -19,6 +19,7 @@ import psutil
 
 import workbench as wb
 from workbench.display.blocks import Table
+from workbench.runtimes.launch import HOST_ENVIRONMENT
 
 JOBS = Path(__file__).with_name("jobs.py")
 PEERS = {"export_llm": ["executorch==1.5.1", "torchao==0.18.0"], "llm-compressor": ["llmcompressor==0.15.*"]}
@@ -48,10 +49,14 @@ def measure(command: list[object], folder: Path) -> Cost:
     return Cost(ended[2].ru_utime + ended[2].ru_stime, time.perf_counter() - began, peak / 1e6)
 
 
-def job(name: str, *arguments: object) -> dict[str, float]:
+def job(name: str, *arguments: object, environment: dict[str, str] | None = None) -> dict[str, float]:
     """Run an untimed job of jobs.py, and return what it prints last."""
     done = subprocess.run(
-        [sys.executable, JOBS, name, *map(str, arguments)], capture_output=True, text=True, check=False
+        [sys.executable, JOBS, name, *map(str, arguments)],
+        capture_output=True,
+        text=True,
+        check=False,
+        env=os.environ | (environment or {}),
     )
     if done.returncode:
         sys.exit(done.stderr)
@@ -112,7 +117,7 @@ def export_rows(model: str, folder: Path, work: Path) -> list[dict[str, str]]:
             )
 
     programs = [folder / "First-CLI" / "model.pte", folder / "peer.pte"]
-    rates = job("program_rates", *programs)
+    rates = job("program_rates", *programs, environment=HOST_ENVIRONMENT)
     ours_mb, peer_mb = (job("program_memory", program)["peak_mb"] for program in programs)
     for phase in ("decode", "prefill"):
         rows.append(
@@ -121,13 +126,10 @@ def export_rows(model: str, folder: Path, work: Path) -> list[dict[str, str]]:
     return rows
 
 
-def gptq_rows(model: str, folder: Path, work: Path, evaluation: str) -> list[dict[str, str]]:
+def gptq_rows(model: str, folder: Path, work: Path, evaluation: str, refits: list[float]) -> list[dict[str, str]]:
     job("calibration_tokens", model, folder)
     peer = measure([peer_python("llm-compressor", work), JOBS, "peer_gptq", model, folder], folder)
-    ours = {
-        refit: measure([sys.executable, JOBS, "our_gptq", model, folder, refit], folder)
-        for refit in (0, wb.GPTQ().refit)
-    }
+    ours = {refit: measure([sys.executable, JOBS, "our_gptq", model, folder, refit], folder) for refit in refits}
     kl = job("gptq_quality", model, folder, evaluation, *ours)
     rows = []
     for refit, cost in ours.items():
@@ -144,6 +146,7 @@ def main() -> None:
     parser.add_argument("--models", nargs="+", default=["HuggingFaceTB/SmolLM2-135M", "HuggingFaceTB/SmolLM2-360M"])
     parser.add_argument("--only", choices=["export", "gptq"])
     parser.add_argument("--evaluation", default="builtin", help="the text on which GPTQ's KL is scored")
+    parser.add_argument("--refits", nargs="+", type=float, default=[0.0, wb.GPTQ().refit], help="our GPTQ settings")
     parser.add_argument("--work", type=Path, default=Path("build/benchmarks"))
     arguments = parser.parse_args()
     work = arguments.work.resolve()
@@ -154,7 +157,9 @@ def main() -> None:
         for checkpoint in (model, f"{model}-Instruct"):
             wb.Study(checkpoint)  # downloads are not timed
         rows = [] if arguments.only == "gptq" else export_rows(model, folder, work)
-        rows += [] if arguments.only == "export" else gptq_rows(model, folder, work, arguments.evaluation)
+        rows += (
+            [] if arguments.only == "export" else gptq_rows(model, folder, work, arguments.evaluation, arguments.refits)
+        )
         print(f"{model}\n{Table(rows).text()}\n", flush=True)
 
 

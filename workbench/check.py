@@ -11,7 +11,7 @@ from workbench.methods.stages import FloatLayers
 from workbench.model.decoder import Head
 from workbench.pipeline import Pipeline
 from workbench.quiet import quiet_imports
-from workbench.runtimes.profile import describe_host
+from workbench.runtimes.launch import describe_host
 from workbench.scoring import hidden_states
 from workbench.store import Store
 from workbench.targets import TARGETS

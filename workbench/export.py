@@ -6,11 +6,11 @@ from typing import Any
 from workbench.display.blocks import Block, Facts, View
 from workbench.display.views import Profile
 from workbench.errors import UserError
-from workbench.isolation import stream
 from workbench.model.checkpoint import TOKENIZER_FILES, load_tokenizer
 from workbench.progress import track
-from workbench.runtimes.profile import describe_host, describe_runtime, profile
-from workbench.store import Store, digest, version_of
+from workbench.runtimes.launch import on_host, runtime_key
+from workbench.runtimes.profile import profile
+from workbench.store import Store, digest
 from workbench.targets import find_target
 from workbench.targets.folder import PROGRAM, WEIGHTS, files_key, read_manifest
 
@@ -30,8 +30,7 @@ class Export(View):
     def _run_key(self, *parts: Any) -> str:
         if missing := find_target(self.manifest["target"]).missing():
             raise UserError(missing)
-        runtime = [describe_runtime(), describe_host(), version_of(".runtimes")]
-        return digest(files_key(self.folder, self._store), self.manifest["eos_ids"], runtime, parts)
+        return digest(files_key(self.folder, self._store), self.manifest["eos_ids"], runtime_key(), parts)
 
     def profile(
         self, *, prompt_tokens: int | None = None, new_tokens: int | None = None, rounds: int = 5, again: bool = False
@@ -61,7 +60,7 @@ class Export(View):
                 tokens = tokenizer(prompt).input_ids
             if not tokens:
                 raise UserError("The prompt is empty. Give some text to continue.")
-            new = stream("workbench.runtimes.host:generate", self.folder, tokens, max_tokens)
+            new = on_host("generate", self.folder, tokens, max_tokens)
             return str(tokenizer.decode(list(track(new, "Generating", "token", max_tokens)), skip_special_tokens=True))
 
         files = [self._store.file_hash(self.folder / name) for name in TOKENIZER_FILES if (self.folder / name).exists()]

@@ -6,19 +6,19 @@ import pkgutil
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from workbench.errors import NativeError, UserError
 
 
-def stream(function: str, *arguments: Any) -> Iterator[Any]:
+def stream(function: str, *arguments: Any, environment: Mapping[str, str] | None = None) -> Iterator[Any]:
     """Yield what the generator "module:name" yields in a fresh process, which dies with this iterator.
 
     It goes by name so that this process never imports it.
     """
     command = [sys.executable, "-P", "-c", "from workbench.isolation import serve; serve()"]
-    environment = {**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
+    environment = {**os.environ, **(environment or {}), "PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
     with tempfile.TemporaryFile() as request, tempfile.TemporaryFile() as log:
         pickle.dump((function, arguments), request)
         request.seek(0)

@@ -22,7 +22,7 @@ from workbench.isolation import stream
 from workbench.model.checkpoint import Checkpoint
 from workbench.model.plan import Plan
 from workbench.progress import track
-from workbench.runtimes.profile import describe_host, describe_runtime
+from workbench.runtimes.launch import runtime_key
 from workbench.store import Arrays, Store, digest, version_of
 from workbench.targets.folder import MANIFEST, MANIFEST_FORMAT, files_key, lowering_version
 from workbench.targets.xnnpack import XNNPACK, Lengths
@@ -145,8 +145,9 @@ class Pipeline:
             tokens, reference = self.evaluation.tokens[:, :length], self._reference()[:, :length]
             return score_program(folder, self._source, reference, tokens, f"{name}: scoring device")
 
-        runtime = [describe_runtime(), describe_host(), version_of(".runtimes")]
-        return self.store.arrays("scores", self._scores_key(files_key(folder, self.store), length, runtime), compute)
+        return self.store.arrays(
+            "scores", self._scores_key(files_key(folder, self.store), length, runtime_key()), compute
+        )
 
     def export(self, plan: Plan, name: str, target: XNNPACK, lengths: Lengths) -> Path:
         """The export folder, in the store."""

@@ -16,7 +16,7 @@ from workbench.measure.statistics import summarize
 from workbench.model.plan import Plan
 from workbench.pipeline import STAGES, Pipeline
 from workbench.recipe import Recipe
-from workbench.runtimes.profile import describe_host, describe_runtime
+from workbench.runtimes.launch import describe_host, describe_runtime
 from workbench.store import Arrays
 from workbench.targets import find_target
 from workbench.targets.folder import check_destination, copy_export

@@ -7,12 +7,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from workbench.isolation import stream
 from workbench.measure.metrics import score_windows
 from workbench.methods.stages import FloatLayers
 from workbench.model.decoder import Head
 from workbench.model.walk import final_hidden
 from workbench.progress import progress_bar, track
+from workbench.runtimes.launch import on_host
 from workbench.store import Arrays
 
 _LOGITS_AT_ONCE = 2**25
@@ -47,7 +47,7 @@ def score_program(
 ) -> Arrays:
     def logits() -> Iterator[Tensor]:
         with progress_bar(description, "token", tokens.size) as bar:
-            for chunk in stream("workbench.runtimes.host:stream_logits", folder, tokens):
+            for chunk in on_host("stream_logits", folder, tokens):
                 yield torch.from_numpy(chunk).to(source.device)
                 bar.update(len(chunk))
 

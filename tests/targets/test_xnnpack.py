@@ -11,14 +11,14 @@ import torch
 
 import workbench as wb
 from tests import tiny
-from workbench.isolation import stream
 from workbench.runtimes.host import Program
+from workbench.runtimes.launch import on_host
 
 LENGTHS = {"context": 64, "prefill": 16}
 
 
 def device_logits(export, tokens):
-    chunks = stream("workbench.runtimes.host:stream_logits", export.folder, tokens.numpy())
+    chunks = on_host("stream_logits", export.folder, tokens.numpy())
     return torch.from_numpy(np.concatenate(list(chunks))).view(*tokens.shape, -1)
 
 
@@ -113,7 +113,7 @@ def test_stock_runner_and_ours_stop_on_each_end_token(tmp_path, order):
     prompt, tokenizer = "a prompt that is longer than one chunk", tiny.make_tokenizer()
     tokens = tokenizer(prompt).input_ids
     export = wb.Study(folder).add("int4-rtn")[0].export("xnnpack", **LENGTHS)
-    free = list(stream("workbench.runtimes.host:generate", export.folder, tokens, 12))
+    free = list(on_host("generate", export.folder, tokens, 12))
     stop = next(index for index in range(3, 10) if free[index] not in free[:index])
     assert len(tokens) > LENGTHS["prefill"]
 

@@ -22,7 +22,6 @@ def start_runtime() -> Any:
     load_kernels()
     from executorch.runtime import Runtime
 
-    torch.set_num_threads(1)  # attention calls torch's BLAS from the runtime's own threads, which must not start more
     return Runtime.get()
 
 

@@ -1,39 +1,24 @@
 """From a runtime's raw timings to rows."""
 
-import platform
 import re
 from bisect import bisect_right
 from collections import defaultdict
 from datetime import UTC, datetime
-from functools import cache
-from importlib import metadata
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from workbench.isolation import stream
 from workbench.measure.statistics import mean_interval
 from workbench.progress import track
+from workbench.runtimes.launch import describe_host, describe_runtime, on_host
 from workbench.targets.folder import read_manifest
 
 _DELEGATE_OVERHEAD = "delegate overhead"  # set-up, and operators too quick for XNNPACK's microsecond clock
 
 
-@cache
-def describe_host() -> str:
-    cpuinfo = Path("/proc/cpuinfo")
-    lines = cpuinfo.read_text().splitlines() if cpuinfo.exists() else []
-    processor = next((line.partition(":")[2].strip() for line in lines if line.startswith("model name")), "")
-    return f"{processor or platform.processor()} ({platform.system()} {platform.machine()})".strip()
-
-
-def describe_runtime() -> str:
-    return f"ExecuTorch {metadata.version('executorch')} with XNNPACK"
-
-
 def profile(folder: Path, prompt_tokens: int, new_tokens: int, rounds: int) -> dict[str, Any]:
-    messages = stream("workbench.runtimes.host:measure", folder, prompt_tokens, new_tokens, rounds)
+    messages = on_host("measure", folder, prompt_tokens, new_tokens, rounds)
     loaded, *timings, last = track(messages, "Profiling", "round", total=rounds + 2)
     seconds = {name: np.array([timing[name] for timing in timings]) for name in timings[0]}
     speed = (
