@@ -109,23 +109,23 @@ def program_memory(path: str) -> dict[str, float]:
     return {"peak_mb": (peak_bytes() - baseline) / 1e6}
 
 
-def calibration_tokens(model: str, folder: str) -> None:
-    """The peer gets its calibration as tokens, so our stores start with the text tokenized too."""
-    import workbench as wb
-
-    tokens = wb.Study(model, store=Path(folder, "store-gptq"))._pipeline.calibration.tokens
+def calibration_tokens(model: str, folder: str, calibration: str) -> None:
+    """The peer gets its calibration as tokens, so our store starts with the text tokenized too."""
+    tokens = _our_result(model, folder, calibration, "0")._pipeline.calibration.tokens
     Path(folder, "calibration.json").write_text(json.dumps(tokens.tolist()))
 
 
-def _our_result(model: str, folder: str, refit: str, evaluation: str = "builtin") -> Any:
+def _our_result(model: str, folder: str, calibration: str, refit: str, evaluation: str = "builtin") -> Any:
     import workbench as wb
 
     recipe = wb.Recipe(weights=wb.Int(4, group=32), embedding=None, head=None, rounding=wb.GPTQ(refit=float(refit)))
-    return wb.Study(model, evaluation=evaluation, store=Path(folder, "store-gptq")).add({"gptq": recipe})[0]
+    return wb.Study(model, calibration=calibration, evaluation=evaluation, store=Path(folder, "store-gptq")).add(
+        {"gptq": recipe}
+    )[0]
 
 
-def our_gptq(model: str, folder: str, refit: str) -> None:
-    result = _our_result(model, folder, refit)
+def our_gptq(model: str, folder: str, calibration: str, refit: str) -> None:
+    result = _our_result(model, folder, calibration, refit)
     result._pipeline.codes(result.plan, result.name)
 
 
@@ -152,7 +152,7 @@ def peer_gptq(model: str, folder: str) -> None:
     )
 
 
-def gptq_quality(model: str, folder: str, evaluation: str, *refits: str) -> dict[str, float]:
+def gptq_quality(model: str, folder: str, calibration: str, evaluation: str, *refits: str) -> dict[str, float]:
     """KL of each set of rounded weights, all scored in transformers."""
     import torch
     from safetensors.torch import load_file
@@ -161,7 +161,7 @@ def gptq_quality(model: str, folder: str, evaluation: str, *refits: str) -> dict
     torch.set_grad_enabled(False)
     peer = load_file(Path(folder, "peer.safetensors"))
     source, rounded = (AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32) for _ in range(2))
-    results = {refit: _our_result(model, folder, refit, evaluation) for refit in refits}
+    results = {refit: _our_result(model, folder, calibration, refit, evaluation) for refit in refits}
     windows = torch.from_numpy(results[refits[0]]._pipeline.evaluation.tokens)[::2, None]
     references = [source(window).logits[0].log_softmax(-1) for window in windows]
 

@@ -126,11 +126,16 @@ def export_rows(model: str, folder: Path, work: Path) -> list[dict[str, str]]:
     return rows
 
 
-def gptq_rows(model: str, folder: Path, work: Path, evaluation: str, refits: list[float]) -> list[dict[str, str]]:
-    job("calibration_tokens", model, folder)
+def gptq_rows(
+    model: str, folder: Path, work: Path, calibration: str, evaluation: str, refits: list[float]
+) -> list[dict[str, str]]:
+    job("calibration_tokens", model, folder, calibration)
     peer = measure([peer_python("llm-compressor", work), JOBS, "peer_gptq", model, folder], folder)
-    ours = {refit: measure([sys.executable, JOBS, "our_gptq", model, folder, refit], folder) for refit in refits}
-    kl = job("gptq_quality", model, folder, evaluation, *ours)
+    ours = {
+        refit: measure([sys.executable, JOBS, "our_gptq", model, folder, calibration, refit], folder)
+        for refit in refits
+    }
+    kl = job("gptq_quality", model, folder, calibration, evaluation, *ours)
     rows = []
     for refit, cost in ours.items():
         label = f"GPTQ, refit={refit} (KL {kl[str(refit)]:.4f} against {kl['peer']:.4f})"
@@ -145,7 +150,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--models", nargs="+", default=["HuggingFaceTB/SmolLM2-135M", "HuggingFaceTB/SmolLM2-360M"])
     parser.add_argument("--only", choices=["export", "gptq"])
-    parser.add_argument("--evaluation", default="builtin", help="the text on which GPTQ's KL is scored")
+    for role in ("calibration", "evaluation"):
+        parser.add_argument(f"--{role}", default="builtin", help=f"GPTQ's {role} text: a name or an absolute path")
     parser.add_argument("--refits", nargs="+", type=float, default=[0.0, wb.GPTQ().refit], help="our GPTQ settings")
     parser.add_argument("--work", type=Path, default=Path("build/benchmarks"))
     arguments = parser.parse_args()
@@ -158,7 +164,9 @@ def main() -> None:
             wb.Study(checkpoint)  # downloads are not timed
         rows = [] if arguments.only == "gptq" else export_rows(model, folder, work)
         rows += (
-            [] if arguments.only == "export" else gptq_rows(model, folder, work, arguments.evaluation, arguments.refits)
+            []
+            if arguments.only == "export"
+            else gptq_rows(model, folder, work, arguments.calibration, arguments.evaluation, arguments.refits)
         )
         print(f"{model}\n{Table(rows).text()}\n", flush=True)
 

@@ -14,6 +14,8 @@ def shared_store(tmp_path_factory):
     """One store for all tests, so that each graph is lowered once."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("WORKBENCH_STORE", str(tmp_path_factory.mktemp("store")))
+        patch.setenv("OMP_NUM_THREADS", "1")  # the test workers already fill the cores
+        torch.set_num_threads(1)
         yield
 
 

@@ -12,7 +12,8 @@ def export(study):
 def test_profile_accounts_for_layers_and_operators(export):
     profile = export.profile()
     (row,) = profile.rows
-    assert 0 < row["decode_tok_s"] < row["prefill_tok_s"] < row["prefill_tok_s_high"]
+    for rate in ("prefill_tok_s", "decode_tok_s"):
+        assert 0 <= row[f"{rate}_low"] < row[rate] < row[f"{rate}_high"]
     assert row["first_token_ms"] >= 1000 * row["prompt_tokens"] / row["prefill_tok_s"]
     assert min(row["load_s"], row["peak_mb"]) > 0
 

@@ -6,13 +6,13 @@ import pkgutil
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Generator, Mapping
 from typing import Any
 
 from workbench.errors import NativeError, UserError
 
 
-def stream(function: str, *arguments: Any, environment: Mapping[str, str] | None = None) -> Iterator[Any]:
+def stream(function: str, *arguments: Any, environment: Mapping[str, str] | None = None) -> Generator[Any, None, None]:
     """Yield what the generator "module:name" yields in a fresh process, which dies with this iterator.
 
     It goes by name so that this process never imports it.

@@ -32,6 +32,7 @@ if TYPE_CHECKING:
     from workbench.methods.stages import FloatLayers
 
 STAGES = ("float", "prepare", "convert")
+_SHARED_CALIBRATION_BYTES = 2**30
 _MOST_OVERLAP = 0.25  # templates and boilerplate repeat, so some overlap is natural
 
 
@@ -87,14 +88,35 @@ class Pipeline:
     def _scores_key(self, *parts: Any) -> str:
         return self._key(self.evaluation.key, version_of(".scoring", ".measure", "torchao"), *parts)
 
+    def _stage_key(self, plan: Plan, stage: str) -> str:
+        is_float = stage == "float" or not plan.is_quantized
+        return self._scores_key() if is_float else self._scores_key(self._codes_key(plan), stage)
+
     def codes(self, plan: Plan, name: str) -> StoredCodes:
+        return self._quantize([plan], name)[0]
+
+    def _quantize(self, plans: list[Plan], name: str) -> list[StoredCodes]:
         from workbench.methods.quantize import StoredCodes, quantize
 
-        codes = StoredCodes(plan, self.store, self._codes_key(plan), self.device)
-        quantize(
-            self.checkpoint, codes, self.calibration.tokens if plan.needs_calibration else None, f"{name}: quantizing"
-        )
-        return codes
+        jobs = [StoredCodes(plan, self.store, self._codes_key(plan), self.device) for plan in plans]
+        tokens = self.calibration.tokens if plans[0].needs_calibration else None
+        quantize(self.checkpoint, jobs, tokens, f"{name}: quantizing")
+        return jobs
+
+    def calibrate_together(self, plans: dict[str, Plan]) -> None:
+        """Quantize the calibrated plans that are still to be scored in groups, each of which shares a float pass."""
+        names = [name for name, plan in plans.items() if plan.needs_calibration]
+        names = [
+            name for name in names if not self.store.path("scores", self._stage_key(plans[name], "convert")).exists()
+        ]
+        if len(names) < 2:
+            return
+        architecture = self.checkpoint.architecture
+        stream_bytes = 4 * self.calibration.tokens.size * (architecture.mlp_width + 2 * architecture.width)
+        size = max(1, _SHARED_CALIBRATION_BYTES // stream_bytes)
+        for start in range(0, len(names), size):
+            group = names[start : start + size]
+            self._quantize([plans[name] for name in group], ", ".join(group))
 
     def layers(self, plan: Plan, name: str, stage: str) -> FloatLayers:
         from workbench.methods.stages import ConvertedLayers, PreparedLayers
@@ -133,8 +155,7 @@ class Pipeline:
             hidden = reference if is_float else hidden_states(layers, tokens, f"{name}: running {stage}")
             return score_stage(layers, hidden, self._source, reference, tokens, f"{name}: scoring {stage}")
 
-        key = self._scores_key() if is_float else self._scores_key(self._codes_key(plan), stage)
-        return self.store.arrays("scores", key, compute)
+        return self.store.arrays("scores", self._stage_key(plan, stage), compute)
 
     def device_scores(self, folder: Path, name: str, length: int) -> Arrays:
         """The same, from the files in an export folder, over the first `length` tokens of each window."""

@@ -1,6 +1,7 @@
 """Run a stage over the evaluation text, and score it against the float model."""
 
 from collections.abc import Iterable, Iterator
+from contextlib import closing
 from pathlib import Path
 
 import numpy as np
@@ -45,13 +46,18 @@ def score_stage(
 def score_program(
     folder: Path, source: FloatLayers, reference: np.ndarray, tokens: np.ndarray, description: str
 ) -> Arrays:
-    def logits() -> Iterator[Tensor]:
-        with progress_bar(description, "token", tokens.size) as bar:
-            for chunk in on_host("stream_logits", folder, tokens):
+    # Closing ends the child at once, even while a notebook holds on to an interrupt's traceback.
+    with (
+        closing(on_host("stream_logits", folder, tokens)) as chunks,
+        progress_bar(description, "token", tokens.size) as bar,
+    ):
+
+        def logits() -> Iterator[Tensor]:
+            for chunk in chunks:
                 yield torch.from_numpy(chunk).to(source.device)
                 bar.update(len(chunk))
 
-    return _score(logits(), source, reference, tokens)
+        return _score(logits(), source, reference, tokens)
 
 
 def _score(logits: Iterable[Tensor], source: FloatLayers, reference: np.ndarray, tokens: np.ndarray) -> Arrays:

@@ -56,6 +56,7 @@ class Study(View):
         added = self.add(recipes)
         for result in added:
             self._pipeline.check_data(result.plan)
+        self._pipeline.calibrate_together({result.name: result.plan for result in added})
         for result in added:
             result.scores()
         return self

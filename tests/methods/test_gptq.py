@@ -3,7 +3,7 @@ import torch
 
 import workbench as wb
 from tests import tiny
-from workbench.methods.calibration import Calibration
+from workbench.methods.calibration import QuantizedStream, Stream
 from workbench.methods.gptq import Solver
 from workbench.methods.rounding import round_weight
 
@@ -72,16 +72,27 @@ def test_beats_nearest_on_held_out_text(family, tmp_path):
 
 def test_interrupted_run_resumes_to_the_same_figures(llama, tmp_path, monkeypatch):
     want = wb.Study(llama).run("int4-gptq").compare().rows
-    original, rounded = Calibration._round, []
+    original, rounded = QuantizedStream.round, []
 
-    def interrupted_once(self, layers):
+    def interrupted_once(self, layers, exact):
         rounded.append(layers[0])
         if len(rounded) == 7:
             raise KeyboardInterrupt
-        return original(self, layers)
+        return original(self, layers, exact)
 
-    monkeypatch.setattr(Calibration, "_round", interrupted_once)
+    monkeypatch.setattr(QuantizedStream, "round", interrupted_once)
     with pytest.raises(KeyboardInterrupt):
         wb.Study(llama, store=tmp_path).run("int4-gptq")
     assert wb.Study(llama, store=tmp_path).run("int4-gptq").compare().rows == want
     assert rounded[7] == "model.layers.1.self_attn.q_proj"
+
+
+def test_recipes_run_together_share_the_float_pass_and_get_the_same_figures(llama, tmp_path, monkeypatch):
+    gptq = wb.PRESETS["int4-gptq"]
+    recipes = {"a": gptq, "b": gptq.replace(head=INT4), "c": gptq.replace(rounding=wb.GPTQ(refit=0))}
+    alone = [wb.Study(llama, store=tmp_path / name).add({name: recipe})[0].row() for name, recipe in recipes.items()]
+    original, entered = Stream.enter, []
+    monkeypatch.setattr(Stream, "enter", lambda self, name: (entered.append(type(self)), original(self, name)))
+    study = wb.Study(llama, store=tmp_path / "together").run(recipes)
+    assert [study[name].row() for name in recipes] == alone
+    assert entered.count(Stream) == tiny.COMMON["num_hidden_layers"]

@@ -1,3 +1,6 @@
+import json
+import re
+
 import pytest
 import torch
 import transformers
@@ -42,3 +45,19 @@ def test_text_model_of_multimodal_gemma(tmp_path, original_names):
     oracle, tokens = tiny.randomize(transformers.Gemma3ForConditionalGeneration(config)), tiny.random_tokens(1, 40)
     ours = float_module(tiny.save(oracle, tmp_path, save_original_format=original_names))
     torch.testing.assert_close(ours(tokens), oracle(tokens).logits, atol=1e-4, rtol=0)
+
+
+def test_gemma_config_in_its_published_spelling(tmp_path):
+    tiny.save(tiny.make_model("gemma3_text"), tmp_path)
+    config = json.loads((tmp_path / "config.json").read_text())
+    config = {key: value for key, value in config.items() if not re.search("rope|layer_types|pattern", key)}
+    config |= {
+        "rope_theta": 1000.0,
+        "rope_local_base_freq": 100.0,
+        "rope_scaling": {"rope_type": "linear", "factor": 8},
+    }
+    config |= {"sliding_window_pattern": 2, "cache_implementation": "hybrid", "torch_dtype": "float32"}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    tokens = tiny.random_tokens(1, 40)
+    want = tiny.make_model("gemma3_text")(tokens).logits
+    torch.testing.assert_close(float_module(tmp_path)(tokens), want, atol=1e-4, rtol=0)

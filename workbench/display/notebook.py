@@ -6,6 +6,7 @@ from html import escape
 from pathlib import Path
 from typing import Any
 
+import nbformat
 import papermill
 from jupyter_client.kernelspec import KernelSpecManager
 from jupyter_client.manager import AsyncKernelManager
@@ -78,3 +79,8 @@ def to_page(notebook: NotebookNode, title: str) -> str:
     """The prose and outputs only. nbconvert's full pages load scripts from the web, so we wrap its bare body."""
     exporter = HTMLExporter(template_name="basic", exclude_input=True, exclude_output_prompt=True)
     return _PAGE.format(title=escape(title), body=exporter.from_notebook_node(notebook)[0])
+
+
+if __name__ == "__main__":
+    for name in sys.argv[1:]:
+        nbformat.write(execute(Path(name)), name)

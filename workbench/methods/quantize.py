@@ -17,7 +17,7 @@ from workbench.methods.stages import FloatLayers, PreparedLayers
 from workbench.model.checkpoint import Checkpoint
 from workbench.model.plan import Plan
 from workbench.progress import track
-from workbench.recipe import EMBEDDING, GPTQ, HEAD, HQQ, Nearest
+from workbench.recipe import EMBEDDING, HEAD, HQQ, Nearest
 from workbench.store import Store
 
 
@@ -59,31 +59,33 @@ class StoredCodes:
 
 
 @torch.no_grad()
-def quantize(checkpoint: Checkpoint, codes: StoredCodes, calibration: np.ndarray | None, description: str) -> None:
-    """Fill the store with whatever `codes` still lacks."""
-    plan, source = codes.plan, FloatLayers(checkpoint, codes.device)
-    parts = [part for part in plan.architecture.parts if not (part == HEAD and plan.shares_head)]
-    if all(map(codes.has, parts)):
+def quantize(checkpoint: Checkpoint, jobs: list[StoredCodes], calibration: np.ndarray | None, description: str) -> None:
+    """Fill the store with whatever the jobs still lack. They all use the calibration windows, or there are none."""
+    parts = checkpoint.architecture.parts
+    jobs = [job for job in jobs if not all(map(job.has, parts))]
+    if not jobs:
         return
-    rounding, walk = plan.recipe.rounding, None
+    source, walk = FloatLayers(checkpoint, jobs[0].device), None
     for part in track(parts, description, "block"):
-        if part == EMBEDDING or walk is None or (part == HEAD and not plan.schemes[HEAD].weights):
-            codes.save(part, partial(_round_without_data, source, plan, part))
-        elif part == HEAD:
-            codes.save(part, walk.head)
-        else:
-            codes.save(part, walk.block(part, codes if codes.has(part) else None).copy)
-        if part == EMBEDDING and isinstance(rounding, GPTQ) and calibration is not None:
-            prepared = PreparedLayers(checkpoint, codes.device, plan, codes)
-            walk = Calibration(source, prepared, torch.from_numpy(calibration), rounding)
+        if calibration is None or part == EMBEDDING:
+            for job in jobs:
+                job.save(part, partial(_round_without_data, source, job.plan, part))
+            continue
+        if walk is None:
+            prepared = [PreparedLayers(checkpoint, job.device, job.plan, job) for job in jobs]
+            walk = Calibration(source, prepared, torch.from_numpy(calibration))
+        results = walk.head() if part == HEAD else walk.block(part, [job if job.has(part) else None for job in jobs])
+        for job, codes in zip(jobs, results, strict=True):
+            job.save(part, codes.copy)
 
 
 def _round_without_data(source: FloatLayers, plan: Plan, part: str) -> dict[str, Codes]:
     rounding, codes = plan.recipe.rounding, {}
     iterations = 0 if isinstance(rounding, Nearest) else (rounding if isinstance(rounding, HQQ) else HQQ()).iterations
-    for layer in plan.architecture.matrices(part):
-        if format := plan.schemes[layer].weights:
-            # An 8-bit table is the largest matrix, and has the least to gain.
-            is_fine_table = layer == EMBEDDING and format.limits[1] >= 127
-            codes[layer] = round_weight(source.weight(layer), format, 0 if is_fine_table else iterations)
+    for layer in plan.own_codes(part):
+        format = plan.schemes[layer].weights
+        assert format is not None
+        # An 8-bit table is the largest matrix, and has the least to gain.
+        is_fine_table = layer == EMBEDDING and format.limits[1] >= 127
+        codes[layer] = round_weight(source.weight(layer), format, 0 if is_fine_table else iterations)
     return codes

@@ -34,6 +34,11 @@ class Plan:
         """Whether the head is the embedding's own codes, stored once."""
         return self.architecture.tied and self.schemes[EMBEDDING].weights == self.schemes[HEAD].weights
 
+    def own_codes(self, part: str) -> list[str]:
+        """The layers of a part that have to be rounded."""
+        layers = [] if part == HEAD and self.shares_head else self.architecture.matrices(part)
+        return [layer for layer in layers if self.schemes[layer].weights]
+
     @property
     def is_quantized(self) -> bool:
         return any(any(scheme) for scheme in self.schemes.values())

@@ -1,7 +1,7 @@
 """Start work in the host runtime, and say what that runtime is."""
 
 import platform
-from collections.abc import Iterator
+from collections.abc import Generator
 from functools import cache
 from importlib import metadata
 from pathlib import Path
@@ -14,7 +14,7 @@ from workbench.store import digest, version_of
 HOST_ENVIRONMENT = {"OMP_NUM_THREADS": "1", "MKL_NUM_THREADS": "1"}
 
 
-def on_host(function: str, *arguments: Any) -> Iterator[Any]:
+def on_host(function: str, *arguments: Any) -> Generator[Any, None, None]:
     """Run a generator of `host` in a child process."""
     return stream(f"workbench.runtimes.host:{function}", *arguments, environment=HOST_ENVIRONMENT)
 
