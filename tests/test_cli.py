@@ -86,6 +86,14 @@ prompt = "<i>Hi</i>"
     assert (tmp_path / "shipped/model.pte").exists()
 
 
+def test_report_without_an_export(llama, tmp_path):
+    (tmp_path / "study.toml").write_text(f'model = "{llama}"\nrecipes = ["fp8"]')
+    rows("report", tmp_path / "study.toml", "--out", tmp_path / "report.html")
+    page = (tmp_path / "report.html").read_text(encoding="utf-8")
+    assert "fp8 keeps the most quality" in page
+    assert "How fast" not in page
+
+
 def test_report_refuses_before_it_starts(llama, tmp_path):
     (tmp_path / "study.toml").write_text(f'model = "{llama}"\nrecipes = ["int8"]\nexport = {{max_mb = 0.001}}')
     done = run("report", tmp_path / "study.toml", "--out", tmp_path / "report.html")

@@ -1,4 +1,4 @@
-"""Files that ship with the library: the corpus and the report notebook."""
+"""Files that ship with the library: the corpus."""
 
 from pathlib import Path
 

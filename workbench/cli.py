@@ -45,7 +45,7 @@ def compare(
     as_json: Json = False,
 ) -> None:
     """Rank recipes by quality and size."""
-    comparison = _study(model, calibration, evaluation, store, windows).run(recipe).compare()
+    comparison = _study(model, recipe, calibration, evaluation, store, windows).run(recipe).compare()
     _show(comparison, comparison.rows, as_json)
 
 
@@ -66,7 +66,7 @@ def parity(
     """Score float, prepare, convert and device, and say where quality went."""
     from workbench.export import Export
 
-    (result,) = _study(model, calibration, evaluation, store, windows).add(recipe)
+    (result,) = _study(model, [recipe], calibration, evaluation, store, windows, target).add(recipe)
     checked = result.parity(Export(export, store=store) if export else target, context=context, prefill=prefill)
     _show(checked, checked.rows, as_json)
 
@@ -85,7 +85,7 @@ def export(
     as_json: Json = False,
 ) -> None:
     """Write a program, with its tokenizer and manifest."""
-    (result,) = _study(model, calibration, evaluation, store).add(recipe)
+    (result,) = _study(model, [recipe], calibration, evaluation, store, target=target).add(recipe)
     exported = result.export(target, out, context=context, prefill=prefill)
     _show(exported, [exported.row() | {"folder": str(out)}], as_json)
 
@@ -103,7 +103,7 @@ def profile(
     as_json: Json = False,
 ) -> None:
     """Time the exported program on this machine."""
-    (result,) = _study(model, calibration, evaluation, store).add(recipe)
+    (result,) = _study(model, [recipe], calibration, evaluation, store, target=target).add(recipe)
     measured = result.export(target, context=context, prefill=prefill).profile(again=True)
     _show(measured, measured.rows, as_json)
 
@@ -141,10 +141,19 @@ def check(
         raise typer.Exit(1)
 
 
-def _study(model: str, calibration: str, evaluation: str, store: Path | None, windows: int | None = None) -> "Study":
+def _study(
+    model: str,
+    recipes: list[str],
+    calibration: str,
+    evaluation: str,
+    store: Path | None,
+    windows: int | None = None,
+    target: str | None = None,
+) -> "Study":
     from workbench.data.text import Text
-    from workbench.study import Study
+    from workbench.study import Study, check_names
 
+    check_names(recipes, target)
     return Study(model, calibration=calibration, evaluation=Text(evaluation, windows=windows), store=store)
 
 

@@ -20,7 +20,12 @@ class Export(View):
 
     def __init__(self, folder: str | Path, *, store: str | Path | None = None) -> None:
         self.folder, self._store = Path(folder).expanduser().resolve(), Store(store)
-        self.manifest = read_manifest(self.folder)
+        read_manifest(self.folder)
+
+    @property
+    def manifest(self) -> dict[str, Any]:
+        """Read each time, since a later export can replace the folder's files."""
+        return read_manifest(self.folder)
 
     @property
     def mb(self) -> float:

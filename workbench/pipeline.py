@@ -80,7 +80,7 @@ class Pipeline:
             )
 
     def _key(self, *parts: Any) -> str:
-        return digest(self.checkpoint.key, self.device, version_of(".model", ".methods", "torch"), *parts)
+        return digest(self.checkpoint.key, self.device, version_of(".formats", ".model", ".methods", "torch"), *parts)
 
     def _codes_key(self, plan: Plan) -> str:
         return self._key(plan.describe(), self.calibration.key if plan.needs_calibration else None)
@@ -170,6 +170,14 @@ class Pipeline:
             "scores", self._scores_key(files_key(folder, self.store), length, runtime_key()), compute
         )
 
+    def origin(self, plan: Plan) -> dict[str, Any]:
+        """What an export was made from, as its manifest records it."""
+        return {
+            "recipe": plan.recipe.model_dump(mode="json"),
+            "weights_hash": self.checkpoint.weights_key,
+            "calibration_hash": self.calibration.key if plan.needs_calibration else None,
+        }
+
     def export(self, plan: Plan, name: str, target: XNNPACK, lengths: Lengths) -> Path:
         """The export folder, in the store."""
         checkpoint = self.checkpoint
@@ -178,7 +186,7 @@ class Pipeline:
             "model": checkpoint.label,
             "revision": checkpoint.revision,
             "name": name,
-            "recipe": plan.recipe.model_dump(mode="json"),
+            **self.origin(plan),
             "calibration": str(self.calibration) if plan.needs_calibration else None,
             "target": target.name,
             "vocabulary": checkpoint.architecture.vocabulary,

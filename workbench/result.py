@@ -15,7 +15,7 @@ from workbench.formats import FP8, Int
 from workbench.measure.statistics import summarize
 from workbench.model.plan import Plan
 from workbench.pipeline import STAGES, Pipeline
-from workbench.recipe import Recipe
+from workbench.recipe import Recipe, as_recipe
 from workbench.runtimes.launch import describe_host, describe_runtime
 from workbench.store import Arrays
 from workbench.targets import find_target
@@ -104,6 +104,8 @@ class Result(View):
         name = target.manifest["target"] if isinstance(target, Export) else target
         backend, lengths = self.check(name, context=context, prefill=prefill)
         pipeline.check_data(self.plan)
+        if isinstance(target, Export):
+            self._check_origin(target)
         limit = target.manifest["context"] if isinstance(target, Export) else lengths.context
         length = min(limit, pipeline.evaluation.tokens.shape[1])
 
@@ -128,6 +130,19 @@ class Result(View):
             row |= changes[row["stage"]].columns("kl_added") if row["stage"] in changes else {}
             row["blamed"] = row["stage"] == verdict.blamed
         return Parity(rows, *verdict)
+
+    def _check_origin(self, export: Export) -> None:
+        """Another model's or recipe's file would look like a fault of the device stage."""
+        manifest = export.manifest
+        recorded = manifest | {"recipe": as_recipe(manifest["recipe"]).model_dump(mode="json")}
+        for field, value in self._pipeline.origin(self.plan).items():
+            if recorded[field] != value:
+                raise UserError(
+                    f"{export.folder} differs from this result in its {field.removesuffix('_hash')}. It was made "
+                    f"from {manifest['model']} with {manifest['name']}, calibrated on "
+                    f"{manifest['calibration'] or 'nothing'}. "
+                    "Use the same, or export again."
+                )
 
     def blocks(self) -> list[Block]:
         facts = Facts({"Recipe": f"{self.name}: {self.recipe}"} | quality_facts(self.row()))

@@ -19,6 +19,14 @@ from workbench.targets import find_target
 Recipes = Mapping[str, RecipeLike] | Iterable[str | Path] | str | Path
 
 
+def check_names(recipes: Iterable[RecipeLike], target: str | None) -> None:
+    """Catch a misspelt recipe or target before a model is downloaded."""
+    for recipe in recipes:
+        as_recipe(recipe)
+    if target:
+        find_target(target)
+
+
 class Study(View):
     """`model` is a hub id or a folder. `calibration` and `evaluation` are names, hub data sets, files or `Text`s."""
 
@@ -37,6 +45,13 @@ class Study(View):
 
     def add(self, recipes: Recipes) -> list[Result]:
         """Check recipes against the model and keep them, computing nothing yet. A known name is replaced."""
+        return self._keep(self._check(recipes))
+
+    def _keep(self, results: list[Result]) -> list[Result]:
+        self.results |= {result.name: result for result in results}
+        return results
+
+    def _check(self, recipes: Recipes) -> list[Result]:
         if isinstance(recipes, Recipe):
             raise UserError('A recipe needs a name. Pass {"name": recipe}.')
         if not isinstance(recipes, Mapping):
@@ -48,14 +63,14 @@ class Study(View):
             except UserError as error:
                 raise UserError(str(error) if str(name) in str(error) else f"Recipe {name!r}: {error}") from None
             added.append(Result(str(name), plan, self._pipeline))
-        self.results |= {result.name: result for result in added}
         return added
 
     def run(self, recipes: Recipes) -> "Study":
         """Quantize and score recipes: a dict by name, or presets and recipe files. All are checked before any runs."""
-        added = self.add(recipes)
+        added = self._check(recipes)
         for result in added:
             self._pipeline.check_data(result.plan)
+        self._keep(added)
         self._pipeline.calibrate_together({result.name: result.plan for result in added})
         for result in added:
             result.scores()

@@ -8,7 +8,7 @@ from pydantic import Field
 from workbench.data.text import BUILTIN, NAMED_SETS, Text
 from workbench.errors import UserError
 from workbench.recipe import PRESETS
-from workbench.study import Study
+from workbench.study import Study, check_names
 from workbench.targets.folder import check_destination
 from workbench.values import Value, read_toml
 
@@ -20,7 +20,7 @@ class ExportSettings(Value):
     max_mb: float | None = Field(default=None, gt=0)
     context: int | None = None
     prefill: int | None = None
-    out: str | None = None
+    out: str | None = Field(default=None, min_length=1)
     prompt: str = "Tell me a short story."
 
 
@@ -29,7 +29,7 @@ class StudyFile(Value):
     recipes: dict[str, str | dict[str, Any]] = Field(min_length=1)
     calibration: Text = Text()
     evaluation: Text = Text()
-    export: ExportSettings = ExportSettings()
+    export: ExportSettings | None = None
     device: str = "cpu"
 
     @classmethod
@@ -47,27 +47,37 @@ class StudyFile(Value):
         for role in {"calibration", "evaluation"} & fields.keys():
             fields[role] = fields[role] if isinstance(fields[role], dict) else {"source": fields[role]}
         study = cls(**fields)
-        out = study.export.out
+        if study.export and study.export.out:
+            out = path.parent.resolve() / Path(study.export.out).expanduser()
+            study = study.replace(export=study.export.replace(out=str(out)))
         return study.replace(
             model=located(study.model),
             recipes={name: located(recipe) for name, recipe in study.recipes.items()},
             calibration=study.calibration.replace(source=located(study.calibration.source)),
             evaluation=study.evaluation.replace(source=located(study.evaluation.source)),
-            export=study.export.replace(out=out and str(path.parent.resolve() / Path(out).expanduser())),
         )
 
     def open(self, store: str | Path | None = None) -> Study:
         """The study with its recipes added and its export settings checked. Nothing is computed yet."""
+        export = self.export
+        check_names(self.recipes.values(), export.target if export else None)
         study = Study(
             self.model, calibration=self.calibration, evaluation=self.evaluation, store=store, device=self.device
         )
         study.add(self.recipes)
-        export = self.export
-        first = study.candidates(target=export.target, max_mb=export.max_mb)[0]
-        first.check(export.target, context=export.context, prefill=export.prefill)
-        if export.out:
-            check_destination(Path(export.out))
+        first = study.candidates(**self.limits)[0]
+        if export:
+            backend, _ = first.check(export.target, context=export.context, prefill=export.prefill)
+            if missing := backend.missing():
+                raise UserError(f"{missing}. Or remove the study's [export] table.")
+            if export.out:
+                check_destination(Path(export.out))
         return study
+
+    @property
+    def limits(self) -> dict[str, Any]:
+        """What the recommended recipe must satisfy."""
+        return {"target": self.export.target, "max_mb": self.export.max_mb} if self.export else {}
 
 
 def write_report(path: Path, out: Path, store: Path | None = None) -> Study:
@@ -76,10 +86,13 @@ def write_report(path: Path, out: Path, store: Path | None = None) -> Study:
 
     if out.suffix.lower() not in (".html", ".htm") or out.is_dir():
         raise UserError(f"A report is an HTML file, and {out} is not. Give a name such as report.html.")
-    study = StudyFile.read(path).open(store)
+    settings = StudyFile.read(path)
+    study = settings.open(store)
     out.parent.mkdir(parents=True, exist_ok=True)
     parameters = {"study_file": str(path), "store": store and str(store)}
-    notebook = execute(Path(__file__).parent / "display" / "report.ipynb", parameters)
+    notebook = execute(
+        Path(__file__).parent / "display" / "report.ipynb", parameters, skip=None if settings.export else "export"
+    )
     partial = out.with_name(f".{out.name}.partial")
     partial.write_text(to_page(notebook, f"Quantizing {study.name}"), encoding="utf-8")
     partial.replace(out)

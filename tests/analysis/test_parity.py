@@ -45,6 +45,15 @@ def test_a_damaged_export_is_blamed_on_the_device_stage(study, tmp_path, damage)
     assert "<img" in parity._repr_html_()
 
 
+def test_another_results_export_is_refused_and_not_blamed(study, llama):
+    rtn, gptq = study.add(["int4-rtn", "int4-gptq"])
+    export = gptq.export("xnnpack", **LENGTHS)
+    with pytest.raises(wb.UserError, match="in its recipe"):
+        rtn.parity(export)
+    with pytest.raises(wb.UserError, match="in its calibration"):
+        wb.Study(llama, calibration=wb.Text(windows=5)).add("int4-gptq")[0].parity(export)
+
+
 def test_a_short_context_shortens_every_stage(llama):
     (result,) = wb.Study(llama).add("float")
     parity = result.parity("xnnpack", context=16)

@@ -70,6 +70,12 @@ def test_every_way_of_saving_gives_the_same_tokens(plain, tmp_path, name):
         {"messages": [{"role": "user", "content": "q\n\nd"}, {"role": "assistant", "content": "a"}]},
         {"messages": '[{"role": "user", "content": "q\\n\\nd"}, {"role": "assistant", "content": "a"}]'},
         {"conversations": [{"from": "human", "value": "q\n\nd"}, {"from": "gpt", "value": "a"}]},
+        {
+            "messages": [
+                {"role": role, "content": [{"type": "text", "text": text}]}
+                for role, text in [("user", "q\n\nd"), ("assistant", "a")]
+            ]
+        },
         {"instruction": "q", "input": "d", "output": "a"},
         {"Prompt": "q\n\nd", "Completion": "a"},
     ],

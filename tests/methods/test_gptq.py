@@ -75,7 +75,7 @@ def test_interrupted_run_resumes_to_the_same_figures(llama, tmp_path, monkeypatc
     original, rounded = QuantizedStream.round, []
 
     def interrupted_once(self, layers, exact):
-        rounded.append(layers[0])
+        rounded.extend(layers[:1])
         if len(rounded) == 7:
             raise KeyboardInterrupt
         return original(self, layers, exact)

@@ -62,6 +62,12 @@ def test_missing_folder_is_not_looked_up_on_the_hub(tmp_path):
         wb.Study(tmp_path / "absent")
 
 
+def test_end_tokens_include_the_tokenizers_own(copy):
+    (copy / "generation_config.json").write_text('{"eos_token_id": [7, 9]}')
+    (copy / "config.json").write_text(json.dumps(json.loads((copy / "config.json").read_text()) | {"eos_token_id": 7}))
+    assert wb.Study(copy)._pipeline.checkpoint.special_tokens["eos_ids"] == [7, 9, 1]
+
+
 def test_nan_weights_are_named(copy):
     edit_weights(copy, lambda tensors: tensors["model.layers.1.mlp.up_proj.weight"][3].fill_(torch.nan))
     with pytest.raises(wb.UserError, match=r"layers\.1\.mlp\.up_proj.*NaN"):

@@ -16,6 +16,11 @@ def test_override_that_matches_nothing_is_refused(study):
         study.add({"typo": wb.Recipe(overrides={"layers.3": wb.Int(8)})})
 
 
+def test_rounding_without_weights_is_refused(study):
+    with pytest.raises(wb.UserError, match="no weights for gptq"):
+        study.add({"forgot the preset": {"rounding": "gptq"}})
+
+
 def test_sizes_against_the_models_own_tensors(study):
     model = tiny.make_model()
     unquantized, int4 = study.add(["float", "int4-rtn"])

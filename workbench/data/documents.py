@@ -59,6 +59,9 @@ def _render(value: Any, is_chat: bool, tokenizer: Any, source: str) -> str:
         turns = json.loads(value) if isinstance(value, str) else value  # a CSV cell holds a chat as JSON
         roles = [turn.get("role") or turn["from"] for turn in turns]
         contents = [turn["content"] if "content" in turn else turn["value"] for turn in turns]
+        contents = [
+            text if isinstance(text, str) else "".join(part["text"] for part in text or []) for text in contents
+        ]
     except (AttributeError, KeyError, TypeError, ValueError):
         raise UserError(
             f"{source} holds {str(value)[:60]!r}, which is neither text nor a chat. "
@@ -66,7 +69,7 @@ def _render(value: Any, is_chat: bool, tokenizer: Any, source: str) -> str:
         ) from None
     if not tokenizer.chat_template:
         raise UserError(f"{source} holds chats, and this model has no chat template. Use plain text, or a chat model.")
-    chat = [{"role": _ROLES.get(role, role), "content": text or ""} for role, text in zip(roles, contents, strict=True)]
+    chat = [{"role": _ROLES.get(role, role), "content": text} for role, text in zip(roles, contents, strict=True)]
     try:
         return str(tokenizer.apply_chat_template(chat, tokenize=False))
     except TemplateError as error:

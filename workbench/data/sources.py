@@ -19,7 +19,6 @@ MAX_ROWS = 20_000
 _ENCODING = "utf-8-sig"
 _SPLIT_PREFERENCE: dict[Role, list[str]] = {
     "calibration": ["train"],
-    "validation": ["validation", "train"],
     "evaluation": ["test", "validation", "train"],
 }
 

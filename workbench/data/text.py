@@ -9,7 +9,7 @@ from workbench.bundled import bundled
 from workbench.errors import UserError, unknown
 from workbench.values import Value
 
-Role = Literal["calibration", "validation", "evaluation"]
+Role = Literal["calibration", "evaluation"]
 BUILTIN = "builtin"
 FILE_TYPES = (".txt", ".raw", ".md", ".jsonl", ".json", ".csv", ".tsv", ".parquet")
 
@@ -24,9 +24,9 @@ NAMED_SETS = {
     "wikitext2": NamedSet(
         "Salesforce/wikitext",
         "wikitext-2-raw-v1",
-        {"calibration": "train", "validation": "validation", "evaluation": "test"},
+        {"calibration": "train", "evaluation": "test"},
     ),
-    "c4": NamedSet("allenai/c4", "en", {"calibration": "train", "validation": "train", "evaluation": "validation"}),
+    "c4": NamedSet("allenai/c4", "en", {"calibration": "train", "evaluation": "validation"}),
 }
 
 

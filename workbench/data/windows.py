@@ -14,7 +14,7 @@ from workbench.store import Store, digest, version_of
 
 MIN_TOKENS = 256
 DEFAULT_LENGTH = 512
-DEFAULT_WINDOWS: dict[Role, int] = {"calibration": 32, "validation": 8, "evaluation": 16}
+DEFAULT_WINDOWS: dict[Role, int] = {"calibration": 32, "evaluation": 16}
 _FEWEST_WINDOWS = 4  # short texts get shorter windows, so that they still give an interval
 _PASSAGE = 20_000  # characters
 _OVERLAP_RUN = 32  # tokens
@@ -51,7 +51,9 @@ class WindowReader:
             )
         file, folder = text.file(role), Path(text.source).expanduser()
         files = [file] if file else sorted(filter(Path.is_file, folder.rglob("*"))) if folder.is_dir() else []
-        content = [(each.suffix, self.store.file_hash(each)) for each in files] or text.source
+        content = [
+            (each.name if file else str(each.relative_to(folder)), self.store.file_hash(each)) for each in files
+        ] or text.source
         options = text.model_dump(exclude={"source"})
         versions = version_of(".data", "transformers", "tokenizers", "datasets")
         key = digest(content, options, role, share, self.tokenizer_key, self.max_context, versions)

@@ -50,11 +50,13 @@ class _ThisPython(AsyncKernelManager):
         await super().start_kernel(**options | {"env": os.environ | {TEXT_ONLY: "1"}})
 
 
-def execute(notebook: Path, parameters: dict[str, Any] | None = None) -> NotebookNode:
-    """Run a notebook. Its progress bars go to our standard error, and are left out of the result."""
+def execute(notebook: Path, parameters: dict[str, Any] | None = None, skip: str | None = None) -> NotebookNode:
+    """Run a notebook, without its cells tagged `skip`. Progress bars go to our standard error, and are not kept."""
+    source = nbformat.read(notebook, 4)
+    source.cells = [cell for cell in source.cells if skip not in cell.metadata.get("tags", [])]
     try:
         executed: NotebookNode = papermill.execute_notebook(
-            notebook,
+            source,
             None,
             parameters,
             kernel_name="python3",

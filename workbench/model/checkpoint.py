@@ -30,7 +30,9 @@ TOKENIZER_FILES = (
     "merges.txt",
     "chat_template.jinja",
 )
+CONFIG = "config.json"
 _INDEX = "model.safetensors.index.json"
+_WEIGHT_FILES = ("model.safetensors", "model-*.safetensors", _INDEX)
 _FLOAT_BITS = {"F32": 32, "F16": 16, "BF16": 16}
 _NOT_TEXT_WEIGHTS = re.compile(r"vision_tower|multi_modal_projector|rotary_emb\.inv_freq")
 
@@ -39,14 +41,16 @@ class Checkpoint:
     def __init__(self, source: str | Path, store: Store) -> None:
         self.name = str(source)
         local = Path(source).expanduser()
-        self.folder = local.resolve() if local.is_dir() else _download(self.name)
+        self.folder = local.resolve() if local.is_dir() else _download(self.name, CONFIG)
         self.label = self.folder.name if local.is_dir() else self.name  # reports travel, so they hold no paths
         self.revision = None if local.is_dir() else self.folder.name
-        self._config = _read_json(self.folder / "config.json")
+        self._config = _read_json(self.folder / CONFIG)
         check_supported(self._config)
         key = digest(self._config, version_of(".model", "transformers"))
         described = store.json("architectures", key, lambda: read_architecture(self._config).model_dump())
         self.architecture = Architecture(**described)
+        if self.revision:  # the config is all that was needed to refuse a model, so the weights come only now
+            _download(self.name, *_WEIGHT_FILES, "generation_config.json", *TOKENIZER_FILES, revision=self.revision)
         self._locations: dict[str, tuple[Path, str]] = {}
         self._stamps: dict[Path, tuple[int, int]] = {}
         self.float_bits = self._index_tensors()
@@ -55,7 +59,8 @@ class Checkpoint:
         if not {"tokenizer.json", "tokenizer.model", "vocab.json"} & {file.name for file in self.tokenizer_files}:
             raise UserError(f"{self.name} has no tokenizer. Save one there with tokenizer.save_pretrained().")
         self.tokenizer_key = digest([store.file_hash(file) for file in self.tokenizer_files], self.architecture.family)
-        self.key = digest(described, [store.file_hash(file) for file in self._stamps])
+        self.weights_key = digest([store.file_hash(file) for file in self._stamps])
+        self.key = digest(described, self.weights_key)
 
     def _index_tensors(self) -> int:
         """Check every name, shape and type against the architecture. Returns the bits per stored weight."""
@@ -132,9 +137,18 @@ class Checkpoint:
         starts = [config["bos_token_id"] for config in configs if config.get("bos_token_id") is not None]
         ends = [config["eos_token_id"] for config in configs if config.get("eos_token_id") is not None]
         flat = [end for entry in ends for end in (entry if isinstance(entry, list) else [entry])]
-        if not flat and self.tokenizer.eos_token_id is not None:
-            flat = [self.tokenizer.eos_token_id]
+        if (of_tokenizer := self._tokenizer_eos()) is not None:  # chat fine-tunes often change only this one
+            flat.append(of_tokenizer)
         return {"bos_id": starts[0] if starts else None, "eos_ids": list(dict.fromkeys(flat))}
+
+    def _tokenizer_eos(self) -> int | None:
+        """From the files where they say it, which spares the import of transformers."""
+        settings, vocabulary = self.folder / "tokenizer_config.json", self.folder / "tokenizer.json"
+        token = _read_json(settings).get("eos_token") if settings.exists() else None
+        if not isinstance(token, str) or not vocabulary.exists():
+            return self.tokenizer.eos_token_id
+        added = _read_json(vocabulary).get("added_tokens", [])
+        return next((entry["id"] for entry in added if entry["content"] == token), None)
 
     def save_tokenizer(self, folder: Path) -> None:
         """Write the tokenizer, always with the tokenizer.json that ExecuTorch's runner reads."""
@@ -166,7 +180,7 @@ def _read_json(path: Path) -> dict[str, Any]:
         raise UserError(f"Cannot read {path}: {first_line(error)}. Use a folder from save_pretrained().") from None
 
 
-def _download(repository: str) -> Path:
+def _download(repository: str, *files: str, revision: str | None = None) -> Path:
     if not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", repository) or Path(repository).exists():
         raise UserError(f"{repository!r} is not a folder. Give a model's folder, or a hub id such as 'owner/name'.")
     from huggingface_hub import hf_hub_download, snapshot_download
@@ -177,12 +191,11 @@ def _download(repository: str) -> Path:
             super().__init__(*arguments, **options | {"delay": 1, "leave": False})
 
     try:
-        config = Path(hf_hub_download(repository, "config.json"))
-        check_supported(_read_json(config))
-        patterns = ["model.safetensors", "model-*.safetensors", _INDEX, "generation_config.json", *TOKENIZER_FILES]
-        return Path(snapshot_download(repository, allow_patterns=patterns, tqdm_class=OnlyIfSlow))
+        if revision is None:
+            return Path(hf_hub_download(repository, *files)).parent
+        return Path(snapshot_download(repository, revision=revision, allow_patterns=list(files), tqdm_class=OnlyIfSlow))
     except (OSError, ValueError) as error:
         raise UserError(
-            f"{repository!r} is not a folder, and the Hugging Face hub did not provide it ({first_line(error)}). "
+            f"{repository!r} is not a folder, and the Hugging Face hub did not provide it ({type(error).__name__}). "
             "Check the name and the connection. For a gated model, accept its licence and run `hf auth login`."
         ) from None

@@ -57,7 +57,7 @@ _HARMLESS = re.compile(
 
 
 def check_supported(raw: dict[str, Any]) -> None:
-    """The refusals that need nothing but config.json, so they come before any download."""
+    """The refusals that need no import of transformers."""
     family = raw.get("model_type")
     if family not in FAMILIES and family not in MULTIMODAL:
         raise UserError(

@@ -3,7 +3,7 @@
 from workbench.errors import UserError
 from workbench.formats import spell_format
 from workbench.model.architecture import Architecture
-from workbench.recipe import EMBEDDING, GPTQ, HEAD, Recipe, matches
+from workbench.recipe import EMBEDDING, GPTQ, HEAD, Nearest, Recipe, matches
 
 
 class Plan:
@@ -19,6 +19,10 @@ class Plan:
                     f"The override {pattern!r} matches no layer. Use parts of a name such as "
                     f"'{architecture.blocks[-1]}.mlp.down_proj', with * as a wildcard."
                 )
+        if recipe.rounding != Nearest() and not any(weights for weights, _ in self.schemes.values()):
+            raise UserError(
+                f"There are no weights for {recipe.rounding.method} to round. Set `weights`, or a `preset`."
+            )
         for layer, (weights, _) in self.schemes.items():
             if weights and weights.group and self.shapes[layer][1] % weights.group:
                 widths = {self.shapes[name][1] for name, scheme in self.schemes.items() if scheme.weights == weights}
@@ -45,7 +49,7 @@ class Plan:
 
     @property
     def needs_calibration(self) -> bool:
-        return isinstance(self.recipe.rounding, GPTQ) and any(weights for weights, _ in self.schemes.values())
+        return isinstance(self.recipe.rounding, GPTQ)
 
     def describe(self) -> dict[str, object]:
         """Everything that decides the codes, as JSON."""

@@ -1,6 +1,7 @@
 """An export folder: the program, its weights, the tokenizer and a manifest."""
 
 import json
+import os
 import shutil
 import tempfile
 from pathlib import Path
@@ -14,7 +15,7 @@ MANIFEST_FORMAT = "quant-workbench export 1"
 
 
 def lowering_version() -> str:
-    return version_of(".model", ".methods", ".targets", "executorch", "torch", "torchao")
+    return version_of(".formats", ".model", ".methods", ".targets", "executorch", "torch", "torchao")
 
 
 def files_key(folder: Path, store: Store) -> str:
@@ -39,6 +40,8 @@ def check_destination(folder: Path) -> list[str]:
     existing = next(path for path in (folder, *folder.absolute().parents) if path.exists())
     if not existing.is_dir():
         raise UserError(f"{existing} is a file. Export to a folder.")
+    if not os.access(existing, os.W_OK):
+        raise UserError(f"{existing} is not writable. Export to another folder.")
     if not folder.exists() or not any(folder.iterdir()):
         return []
     try:
