@@ -70,11 +70,17 @@ def execute(notebook: Path, parameters: dict[str, Any] | None = None, skip: str 
             raise
         raise (UserError if error.ename == "UserError" else WorkbenchError)(error.evalue) from None
     del executed.metadata["papermill"]
+    executed.metadata.pop("widgets", None)
     for cell in executed.cells:
         cell.metadata = {"tags": cell.metadata.tags} if cell.metadata.tags else {}
         if cell.cell_type == "code":
-            cell.outputs = [output for output in cell.outputs if output.get("name") != "stderr"]
+            cell.outputs = [output for output in cell.outputs if not _is_progress(output)]
     return executed
+
+
+def _is_progress(output: NotebookNode) -> bool:
+    """Our bars are text on standard error, and the hub client's are widgets."""
+    return output.get("name") == "stderr" or "application/vnd.jupyter.widget-view+json" in output.get("data", {})
 
 
 def to_page(notebook: NotebookNode, title: str) -> str:

@@ -41,19 +41,19 @@ def profile(folder: Path, prompt_tokens: int, new_tokens: int, rounds: int) -> d
 def _event_rows(phase: str, calls: list[list[tuple[Any, ...]]], starts: dict[str, int]) -> list[dict[str, Any]]:
     """Milliseconds by layer and operator: for the whole prompt in prefill, and for one token in decode."""
     layers, firsts = list(starts), list(starts.values())
-    totals: dict[tuple[str, str, bool], float] = defaultdict(float)
-    for events in calls:
+    totals: dict[tuple[str, str, bool], np.ndarray] = defaultdict(lambda: np.zeros(len(calls)))
+    for call, events in enumerate(calls):
         for name, instruction, in_delegate, start, end in events:
             layer, elapsed = layers[bisect_right(firsts, instruction) - 1], (end - start) / 1e6
             if in_delegate:
-                totals[layer, name.partition(" #")[0], True] += elapsed
-                totals[layer, _DELEGATE_OVERHEAD, True] -= elapsed
+                totals[layer, name.partition(" #")[0], True][call] += elapsed
+                totals[layer, _DELEGATE_OVERHEAD, True][call] -= elapsed
             elif name == "DELEGATE_CALL":
-                totals[layer, _DELEGATE_OVERHEAD, True] += elapsed
+                totals[layer, _DELEGATE_OVERHEAD, True][call] += elapsed
             elif name != "Method::execute" and (kernel := re.match(r"(?:native_call_|\w+::)(\w+)", name)):
-                totals[layer, kernel[1], False] += elapsed
-    repeats = len(calls) if phase == "decode" else 1
+                totals[layer, kernel[1], False][call] += elapsed
+    combine = np.median if phase == "decode" else np.sum  # one interrupted step must not look like a slow layer
     return [
-        {"phase": phase, "layer": layer, "operator": operator, "delegated": delegated, "ms": max(elapsed, 0) / repeats}
-        for (layer, operator, delegated), elapsed in totals.items()
+        {"phase": phase, "layer": layer, "operator": name, "delegated": delegated, "ms": max(float(combine(ms)), 0)}
+        for (layer, name, delegated), ms in totals.items()
     ]
