@@ -111,7 +111,7 @@ def program_memory(path: str) -> dict[str, float]:
 
 def calibration_tokens(model: str, folder: str, calibration: str) -> None:
     """The peer gets its calibration as tokens, so our store starts with the text tokenized too."""
-    tokens = _our_result(model, folder, calibration, "0")._pipeline.calibration.tokens
+    tokens = _our_result(model, folder, calibration, "0")._pipeline.texts.calibration().tokens
     Path(folder, "calibration.json").write_text(json.dumps(tokens.tolist()))
 
 
@@ -126,7 +126,7 @@ def _our_result(model: str, folder: str, calibration: str, refit: str, evaluatio
 
 def our_gptq(model: str, folder: str, calibration: str, refit: str) -> None:
     result = _our_result(model, folder, calibration, refit)
-    result._pipeline.codes(result.plan, result.name)
+    result._model.codes()
 
 
 def peer_gptq(model: str, folder: str) -> None:
@@ -162,7 +162,7 @@ def gptq_quality(model: str, folder: str, calibration: str, evaluation: str, *re
     peer = load_file(Path(folder, "peer.safetensors"))
     source, rounded = (AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32) for _ in range(2))
     results = {refit: _our_result(model, folder, calibration, refit, evaluation) for refit in refits}
-    windows = torch.from_numpy(results[refits[0]]._pipeline.evaluation.tokens)[::2, None]
+    windows = torch.from_numpy(results[refits[0]]._pipeline.texts.evaluation.tokens)[::2, None]
     references = [source(window).logits[0].log_softmax(-1) for window in windows]
 
     def score(weights: dict[str, torch.Tensor]) -> float:
@@ -172,7 +172,7 @@ def gptq_quality(model: str, folder: str, calibration: str, evaluation: str, *re
 
     scores = {"peer": score(peer)}
     for refit, result in results.items():
-        codes = result._pipeline.codes(result.plan, result.name)
+        codes = result._model.codes()
         scores[refit] = score({name: codes(name.removesuffix(".weight")).dequantize() for name in peer})
     return scores
 

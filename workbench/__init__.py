@@ -7,21 +7,43 @@ if TYPE_CHECKING:
     from workbench.data.text import Text
     from workbench.errors import UserError
     from workbench.export import Export
-    from workbench.formats import FP8, Int
-    from workbench.recipe import GPTQ, HQQ, PRESETS, Nearest, Recipe
+    from workbench.formats import FP8, NF4, Int
+    from workbench.options import AWQ, GPTQ, HQQ, PEFT, Nearest, OnlineHadamard, QLoRA, QuaRot, SmoothQuant, SpinQuant
+    from workbench.recipe import PRESETS, Recipe
     from workbench.study import Study
 
 __version__ = "0.1.0"
-__all__ = ["FP8", "GPTQ", "HQQ", "PRESETS", "Export", "Int", "Nearest", "Recipe", "Study", "Text", "UserError"]
+__all__ = [
+    "AWQ",
+    "FP8",
+    "GPTQ",
+    "HQQ",
+    "NF4",
+    "PEFT",
+    "PRESETS",
+    "Export",
+    "Int",
+    "Nearest",
+    "OnlineHadamard",
+    "QLoRA",
+    "QuaRot",
+    "Recipe",
+    "SmoothQuant",
+    "SpinQuant",
+    "Study",
+    "Text",
+    "UserError",
+]
 
 _HOMES = {"Text": "data.text", "UserError": "errors", "Export": "export", "Study": "study"}
+_HOMES |= {"FP8": "formats", "NF4": "formats", "Int": "formats", "PRESETS": "recipe", "Recipe": "recipe"}
 
 
 def __getattr__(name: str) -> Any:
     """Names load on first use, which keeps `import workbench` instant."""
     if name not in __all__:
         raise AttributeError(f"module 'workbench' has no attribute {name!r}")
-    return getattr(import_module(f"workbench.{_HOMES.get(name, 'recipe')}"), name)
+    return getattr(import_module(f"workbench.{_HOMES.get(name, 'options')}"), name)
 
 
 def __dir__() -> list[str]:

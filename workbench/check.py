@@ -7,7 +7,8 @@ from typing import Any
 import torch
 
 from workbench.data.text import Text
-from workbench.methods.stages import FloatLayers
+from workbench.errors import UserError
+from workbench.methods.layers import FloatLayers
 from workbench.model.decoder import Head
 from workbench.pipeline import Pipeline
 from workbench.quiet import quiet_imports
@@ -38,7 +39,9 @@ def run_checks(model: str | None, store: Path | None) -> list[dict[str, Any]]:
 
 @torch.no_grad()
 def _logit_error(pipeline: Pipeline) -> float:
-    checkpoint, tokens = pipeline.checkpoint, pipeline.evaluation.tokens[:1, :128]
+    if pipeline.checkpoint.released:
+        raise UserError(f"{pipeline.checkpoint.name} has no float weights for transformers to run. Check its source.")
+    checkpoint, tokens = pipeline.checkpoint, pipeline.texts.evaluation.tokens[:1, :128]
     layers = FloatLayers(checkpoint, "cpu")
     ours = Head(checkpoint.architecture, layers)(torch.from_numpy(hidden_states(layers, tokens, "Running")))
     with quiet_imports():

@@ -11,6 +11,7 @@ import typer
 from workbench.errors import UserError, WorkbenchError
 
 if TYPE_CHECKING:
+    from workbench.recipe import RecipeLike
     from workbench.study import Study
 
 app = typer.Typer(
@@ -31,6 +32,7 @@ Windows = Annotated[int | None, typer.Option(help="How many windows of the evalu
 Context = Annotated[int | None, typer.Option(help="The KV cache's length.  [default: 2048, or the model's limit]")]
 Prefill = Annotated[int | None, typer.Option(help="The most tokens in one call.  [default: 128]")]
 StoreFolder = Annotated[Path | None, typer.Option(help="Where results are kept.  [default: the user's cache]")]
+MaxMB = Annotated[float | None, typer.Option(help="The size that the recipe auto must fit, in MB of exported files.")]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON array of rows.")]
 
 
@@ -38,6 +40,7 @@ Json = Annotated[bool, typer.Option("--json", help="Print one JSON array of rows
 def compare(
     model: Model,
     recipe: Annotated[list[str], typer.Option(help="A preset or a recipe file. Repeat it for each recipe.")],
+    max_mb: MaxMB = None,
     calibration: Calibration = "builtin",
     evaluation: Evaluation = "builtin",
     windows: Windows = None,
@@ -45,7 +48,8 @@ def compare(
     as_json: Json = False,
 ) -> None:
     """Rank recipes by quality and size."""
-    comparison = _study(model, recipe, calibration, evaluation, store, windows).run(recipe).compare()
+    recipes = _recipes(recipe, max_mb)
+    comparison = _study(model, recipes, calibration, evaluation, store, windows).run(recipes).compare()
     _show(comparison, comparison.rows, as_json)
 
 
@@ -57,6 +61,7 @@ def parity(
     export: Annotated[Path | None, typer.Option(help="Check this export folder, in place of a new export.")] = None,
     context: Context = None,
     prefill: Prefill = None,
+    max_mb: MaxMB = None,
     calibration: Calibration = "builtin",
     evaluation: Evaluation = "builtin",
     windows: Windows = None,
@@ -66,7 +71,8 @@ def parity(
     """Score float, prepare, convert and device, and say where quality went."""
     from workbench.export import Export
 
-    (result,) = _study(model, [recipe], calibration, evaluation, store, windows, target).add(recipe)
+    recipes = _recipes([recipe], max_mb)
+    (result,) = _study(model, recipes, calibration, evaluation, store, windows, target).add(recipes)
     checked = result.parity(Export(export, store=store) if export else target, context=context, prefill=prefill)
     _show(checked, checked.rows, as_json)
 
@@ -79,13 +85,15 @@ def export(
     target: Target = "xnnpack",
     context: Context = None,
     prefill: Prefill = None,
+    max_mb: MaxMB = None,
     calibration: Calibration = "builtin",
     evaluation: Evaluation = "builtin",
     store: StoreFolder = None,
     as_json: Json = False,
 ) -> None:
     """Write a program, with its tokenizer and manifest."""
-    (result,) = _study(model, [recipe], calibration, evaluation, store, target=target).add(recipe)
+    recipes = _recipes([recipe], max_mb)
+    (result,) = _study(model, recipes, calibration, evaluation, store, target=target).add(recipes)
     exported = result.export(target, out, context=context, prefill=prefill)
     _show(exported, [exported.row() | {"folder": str(out)}], as_json)
 
@@ -97,13 +105,15 @@ def profile(
     target: Target = "xnnpack",
     context: Context = None,
     prefill: Prefill = None,
+    max_mb: MaxMB = None,
     calibration: Calibration = "builtin",
     evaluation: Evaluation = "builtin",
     store: StoreFolder = None,
     as_json: Json = False,
 ) -> None:
     """Time the exported program on this machine."""
-    (result,) = _study(model, [recipe], calibration, evaluation, store, target=target).add(recipe)
+    recipes = _recipes([recipe], max_mb)
+    (result,) = _study(model, recipes, calibration, evaluation, store, target=target).add(recipes)
     measured = result.export(target, context=context, prefill=prefill).profile(again=True)
     _show(measured, measured.rows, as_json)
 
@@ -141,9 +151,17 @@ def check(
         raise typer.Exit(1)
 
 
+def _recipes(names: list[str], max_mb: float | None) -> dict[str, "RecipeLike"]:
+    from workbench.recipe import within
+
+    if max_mb is not None and "auto" not in names:
+        raise UserError("--max-mb is for --recipe auto. Add that, or write `max_mb` in a recipe file.")
+    return {name: within(name, max_mb) for name in names}
+
+
 def _study(
     model: str,
-    recipes: list[str],
+    recipes: dict[str, "RecipeLike"],
     calibration: str,
     evaluation: str,
     store: Path | None,
@@ -153,7 +171,7 @@ def _study(
     from workbench.data.text import Text
     from workbench.study import Study, check_names
 
-    check_names(recipes, target)
+    check_names(recipes.values(), target)
     return Study(model, calibration=calibration, evaluation=Text(evaluation, windows=windows), store=store)
 
 

@@ -1,5 +1,6 @@
 """Number formats. They say what is stored, and nothing about how it is chosen."""
 
+import math
 import re
 from typing import Annotated, Any
 
@@ -67,21 +68,51 @@ class FP8(Value):
         return "fp8"
 
 
-Format = Int | FP8
+class NF4(Value):
+    """4-bit NormalFloat. Each `group` of inputs has a scale, and the scales are quantized again, to 8 bits."""
+
+    group: int = Field(default=64, ge=2, multiple_of=2)
+
+    def __init__(self, group: int = 64, **options: Any) -> None:
+        super().__init__(group=group, **options)
+
+    @property
+    def limits(self) -> tuple[int, int]:
+        return -1, 1
+
+    @property
+    def scale_bits(self) -> int:
+        return 8
+
+    def scale_run(self, rows: int, columns: int) -> int:
+        """How many scales share one fp32 factor: 256, or fewer where that does not divide them."""
+        return math.gcd(rows * columns // self.group, 256)
+
+    def stored_bits(self, rows: int, columns: int) -> int:
+        scales = rows * columns // self.group
+        return 4 * rows * columns + self.scale_bits * scales + 32 * (scales // self.scale_run(rows, columns) + 1)
+
+    def __str__(self) -> str:
+        return f"nf4-g{self.group}"
+
+
+Format = Int | FP8 | NF4
 
 
 def parse_format(spelling: object) -> Format | None:
-    """Accepts a format, or its spelling in files: "float", "fp8", "int8", "int4-g32", "int4-g32-asym"."""
+    """Accepts a format, or its spelling in files: "float", "fp8", "int8", "int4-g32", "int4-g32-asym", "nf4"."""
     if spelling is None or isinstance(spelling, Format):
         return spelling
     text = str(spelling).strip().lower()
     if text in ("float", "fp8"):
         return FP8() if text == "fp8" else None
+    if match := re.fullmatch(r"nf4(?:-g(\d+))?", text):
+        return NF4(int(match[1])) if match[1] else NF4()
     if match := re.fullmatch(r"int(\d+)(?:-g(\d+))?(-asym)?", text):
         return Int(int(match[1]), int(match[2]) if match[2] else None, symmetric=False if match[3] else None)
     raise UserError(
         f"{spelling!r} is not a number format. Use Int(4, group=32) or FP8(), "
-        'or in a file "int4-g32", "int4-g32-asym", "int8", "fp8" or "float".'
+        'or in a file "int4-g32", "int4-g32-asym", "int8", "nf4", "fp8" or "float".'
     )
 
 

@@ -1,47 +1,34 @@
-"""Recipes: which format each layer gets, and how its weights are rounded."""
+"""Recipes: which format each layer gets, and the methods that choose its weights."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple
 
-from pydantic import BeforeValidator, Field, PlainSerializer, field_validator
+from pydantic import BeforeValidator, Field, PlainSerializer, ValidationInfo, field_validator
 
 from workbench.errors import UserError, unknown
 from workbench.formats import FP8, Format, FormatOrFloat, Int, parse_format, spell_format
+from workbench.options import (
+    GPTQ,
+    HQQ,
+    PEFT,
+    Adapter,
+    Location,
+    Nearest,
+    OnlineHadamard,
+    QLoRA,
+    Rotation,
+    Rounding,
+    Scaling,
+    SpinQuant,
+)
 from workbench.values import Value, read_toml
 
 EMBEDDING, HEAD = "model.embed_tokens", "lm_head"
+RELEASED = "released"  # the recipe of a study whose own model is already quantized
 _TABLES = {EMBEDDING: "embedding", HEAD: "head"}
 
-
-class Nearest(Value):
-    """Round to nearest, with each scale set by its group's range."""
-
-    method: Literal["nearest"] = "nearest"
-
-
-class HQQ(Value):
-    """Alternate between rounding and the least-squares scale. Needs no data."""
-
-    method: Literal["hqq"] = "hqq"
-    iterations: int = Field(default=6, ge=1, le=1000)
-
-
-class GPTQ(Value):
-    """Round one input channel at a time, and let the others make up for its error. Needs calibration text.
-
-    `refit` is how far each layer first moves towards undoing the error of the layers before it, from 0 to 1.
-    """
-
-    method: Literal["gptq"] = "gptq"
-    refit: float = Field(default=0.5, ge=0, le=1)
-    damping: float = Field(default=0.01, gt=0, le=10)
-    scale_search: bool = True
-
-
-Rounding = Nearest | HQQ | GPTQ
-ROUNDINGS: dict[str, type[Rounding]] = {"nearest": Nearest, "hqq": HQQ, "gptq": GPTQ}
 
 FormatOrAuto = Annotated[
     Format | Literal["auto"] | None,
@@ -62,6 +49,8 @@ class Recipe(Value):
 
     `embedding` and `head` default to int8 beside integer weights, and to float otherwise.
     `overrides` maps patterns such as "down_proj" or "layers.0.*" to a weight format. The last match wins.
+    `max_mb` chooses the remaining formats layer by layer, for the best XNNPACK export of at most that size.
+    `checkpoint` takes everything from a folder that Meta quantized.
     """
 
     weights: FormatOrFloat = None
@@ -70,27 +59,27 @@ class Recipe(Value):
     head: FormatOrAuto = "auto"
     rounding: Rounding = Nearest()
     overrides: tuple[tuple[str, FormatOrFloat], ...] = ()
+    kv_cache: FormatOrFloat = None
+    rotation: Rotation = None
+    scaling: Scaling = None
+    adapter: Adapter = None
+    max_mb: float | None = Field(default=None, gt=0, allow_inf_nan=False)
+    checkpoint: Location | None = None
 
     def __init__(self, **fields: Any) -> None:
         super().__init__(**fields)
 
-    @field_validator("activations")
+    @field_validator("activations", "kv_cache")
     @classmethod
-    def _check_activations(cls, value: Format | None) -> Format | None:
-        if isinstance(value, Int) and (value.bits != 8 or value.group or value.symmetric):
-            raise UserError("Activations are quantized per token, to asymmetric int8 or to fp8. Use Int(8) or FP8().")
-        return Int(8) if isinstance(value, Int) else value
-
-    @field_validator("rounding", mode="before")
-    @classmethod
-    def _parse_rounding(cls, value: Any) -> Any:
-        if not isinstance(value, str | Mapping):
-            return value
-        options: dict[str, Any] = {"method": value} if isinstance(value, str) else dict(value)
-        method = str(options.pop("method", "")).lower()
-        if method not in ROUNDINGS:
-            raise unknown("rounding method", method, ROUNDINGS)
-        return ROUNDINGS[method](**options)
+    def _check_per_token(cls, value: Format | None, info: ValidationInfo) -> Format | None:
+        value = value.replace(symmetric=None) if isinstance(value, Int) and value.has_zero_point else value
+        if info.field_name == "kv_cache" and value not in (None, Int(8), Int(4)):
+            raise UserError("The KV cache is quantized per token and head. Use Int(8) or Int(4).")
+        if value not in (None, Int(8), Int(4), FP8()):
+            raise UserError(
+                "Activations are quantized per token, to asymmetric integers or to fp8. Use Int(8), Int(4) or FP8()."
+            )
+        return value
 
     @field_validator("overrides", mode="before")
     @classmethod
@@ -105,14 +94,40 @@ class Recipe(Value):
         if isinstance(weights, Int) and weights.symmetric:
             weights = weights.replace(symmetric=None)  # one spelling, so that equal formats compare equal
         left_in_float = weights is None and (bool(overrides) or layer == HEAD)
-        return Scheme(weights, None if left_in_float or layer == EMBEDDING else self.activations)
+        activations = Int(8) if layer == HEAD and self.activations == Int(4) else self.activations
+        return Scheme(weights, None if left_in_float or layer == EMBEDDING else activations)
+
+    def with_paths(self, change: Callable[[str], str]) -> "Recipe":
+        """A copy in which `change` has been applied to each file or folder that the recipe names."""
+        adapter = self.adapter
+        if isinstance(adapter, PEFT):
+            adapter = adapter.replace(folder=change(adapter.folder))
+        elif adapter and adapter.data:
+            adapter = adapter.replace(data=change(adapter.data))
+        return self.replace(adapter=adapter, checkpoint=self.checkpoint and change(self.checkpoint))
+
+    def beside(self, file: Path) -> "Recipe":
+        """Relative paths start from the folder of the file that holds the recipe."""
+        return self.with_paths(lambda name: str(path.resolve()) if (path := file.parent / name).exists() else name)
 
     def __str__(self) -> str:
+        if self.checkpoint:
+            return f"as released in {Path(self.checkpoint).name}"
         parts = [f"{spell_format(self.weights)} weights", f"{spell_format(self.activations)} activations"]
         plain = self.replace(overrides=())
         parts += [f"{spell_format(plain.scheme(layer).weights)} {label}" for layer, label in _TABLES.items()]
         parts += [f"{pattern} in {spell_format(weights)}" for pattern, weights in self.overrides]
-        return "float" if self == Recipe() else f"{', '.join(parts)}; {self.rounding.method} rounding"
+        parts += [f"{self.kv_cache} KV cache"] if self.kv_cache else []
+        parts += [f"then mixed to fit {self.max_mb:g} MB"] if self.max_mb else []
+        steps = {
+            "rotation": self.rotation,
+            "scaling": self.scaling,
+            "rounding": self.rounding,
+            "adapters": self.adapter,
+        }
+        methods = [f"{step.method} {kind}" for kind, step in steps.items() if step]
+        methods += ["merged"] if self.adapter and self.adapter.merge else []
+        return "float" if self == Recipe() else f"{', '.join(parts)}; {', '.join(methods)}"
 
 
 def matches(pattern: str, layer: str) -> bool:
@@ -131,21 +146,32 @@ PRESETS = {
     "int4-gptq": _INT4.replace(rounding=GPTQ()),
     "int4-all": _INT4.replace(rounding=HQQ(), head=Int(4, group=32)),
     "int4-weight-only": _INT4.replace(rounding=GPTQ(), activations=None),
+    "spinquant": _INT4.replace(rounding=GPTQ(), rotation=SpinQuant()),
+    "qlora": _INT4.replace(rounding=GPTQ(), adapter=QLoRA()),
+    "auto": _INT4.replace(rounding=GPTQ(loss_aware=True, windows=128), rotation=OnlineHadamard()),
 }
 
 RecipeLike = Recipe | str | Path | Mapping[str, Any]
 
 
 def as_recipe(recipe: RecipeLike) -> Recipe:
-    """Accepts a recipe, a preset's name, a TOML file, or fields with an optional `preset` to start from."""
+    """Accepts a recipe, a preset's name, a TOML file, Meta's folder, or fields with a `preset` to start from."""
     if isinstance(recipe, Recipe):
         return recipe
     if isinstance(recipe, Mapping):
         fields = dict(recipe)
         return _preset(str(fields.pop("preset", "float"))).replace(**fields)
-    if str(recipe) not in PRESETS and (str(recipe).lower().endswith(".toml") or Path(str(recipe)).is_file()):
-        return as_recipe(read_toml(Path(recipe).expanduser()))
+    path = Path(str(recipe)).expanduser()
+    if str(recipe) not in PRESETS and (path.suffix.lower() == ".toml" or path.is_file()):
+        return as_recipe(read_toml(path)).beside(path)
+    if str(recipe) not in PRESETS and (recipe == RELEASED or path.is_dir()):
+        return Recipe(checkpoint=RELEASED if recipe == RELEASED else str(path.resolve()))
     return _preset(str(recipe))
+
+
+def within(recipe: RecipeLike, max_mb: float | None) -> RecipeLike:
+    """Gives a size limit to the preset "auto", and to no other recipe."""
+    return PRESETS["auto"].replace(max_mb=max_mb) if recipe == "auto" else recipe
 
 
 def _preset(name: str) -> Recipe:

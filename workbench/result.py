@@ -6,15 +6,20 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from workbench.analysis import notes
+from workbench.analysis.mixing import describe_choice
 from workbench.analysis.parity import judge, stage_changes
-from workbench.display.blocks import Block, Facts, Lead, View
+from workbench.builder import Builder
+from workbench.display.blocks import Block, Facts, Lead, Note, View
+from workbench.display.methods import Outliers, Sensitivity, Training
 from workbench.display.views import Parity, quality_facts
 from workbench.errors import NativeError, UserError
 from workbench.export import Export
 from workbench.formats import FP8, Int
-from workbench.measure.statistics import summarize
+from workbench.measure.statistics import difference, summarize
+from workbench.model.peft import check_new_folder, write_adapters
 from workbench.model.plan import Plan
-from workbench.pipeline import STAGES, Pipeline
+from workbench.pipeline import Pipeline
 from workbench.recipe import Recipe, as_recipe
 from workbench.runtimes.launch import describe_host, describe_runtime
 from workbench.store import Arrays
@@ -28,36 +33,94 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, repr=False)
 class Result(View):
-    name: str
-    plan: Plan
+    _model: Builder
     _pipeline: Pipeline
     reason: str | None = None  # why `Study.best` chose it
 
     @property
+    def name(self) -> str:
+        return self._model.name
+
+    @property
     def recipe(self) -> Recipe:
-        return self.plan.recipe
+        return self._model.recipe
+
+    @property
+    def plan(self) -> Plan:
+        """Every layer's formats. With a size budget, the first use measures what it takes to choose them."""
+        return self._model.plan
 
     @property
     def mb(self) -> float:
         """Codes, scales and zero points, and the float tensors at the checkpoint's precision."""
-        return self.plan.stored_bits(self._pipeline.checkpoint.float_bits) / 8e6
+        return self.plan.stored_bits(self._model.checkpoint.float_bits) / 8e6
 
     def scores(self, stage: str = "convert") -> Arrays:
         """Per-token "kl", "nll" and "top1", each [windows, tokens]."""
-        return self._pipeline.scores(self.plan, self.name, stage)
+        self._check_text()
+        return self._pipeline.scores(self._model, stage)
+
+    def _check_text(self) -> None:
+        self._pipeline.texts.check(self._model.draft)
 
     def module(self, stage: str = "convert") -> nn.Module:
         """The whole model at the float, prepare or convert stage: tokens [B, T] to logits [B, T, V]."""
         from workbench.model.decoder import Decoder
 
-        return Decoder(self.plan.architecture, self._pipeline.layers(self.plan, self.name, stage))
+        return Decoder(self.plan.architecture, self._pipeline.layers(self._model, stage))
 
     def row(self) -> dict[str, Any]:
         """The convert stage's figures."""
-        return self._row("convert", self.scores(), self.mb)
+        return self._row("convert", self.scores(), self.mb) | {"notes": " ".join(self.notes()) or None}
+
+    def notes(self) -> list[str]:
+        """Which rotations and formats were applied, how training went, and what merging cost."""
+        found = notes.of_plan(self.plan) + [notes.of_training(*run) for run in self._model.histories().items()]
+        if self.recipe.adapter and self.plan.merges:
+            recipe = self.recipe.replace(adapter=self.recipe.adapter.replace(merge=False))
+            apart = Result(self._model.with_recipe(recipe), self._pipeline)
+            score, unit = ("nll", "the loss per token") if self.plan.data else ("kl", "KL")
+            found.append(notes.of_merging(apart.mb - self.mb, difference(self.scores(), apart.scores(), score), unit))
+        return found
+
+    def training(self) -> Training:
+        """The learning curves of its rotations, QAT and adapters."""
+        self._check_text()
+        if not (runs := self._model.histories()):
+            raise UserError(f"{self.name!r} trains nothing. Give its recipe SpinQuant() or QLoRA().")
+        rows = [{"trained": what, **row} for what, run in runs.items() for row in run["rows"]]
+        return Training(rows, {what: run | {"summary": notes.of_training(what, run)} for what, run in runs.items()})
+
+    def outliers(self) -> Outliers:
+        """How far activations stand out at each layer's input, before and after the rotations and scaling."""
+        if self.plan.released:
+            raise UserError(f"{self.name!r} has no float weights, so there is no 'before' to compare with.")
+        before, after = self._model.outliers().values()
+        kinds = {layer: layer.rpartition(".")[2] for layer in before}
+        kinds = {layer: {"q_proj": "q, k, v", "gate_proj": "gate, up"}.get(kind, kind) for layer, kind in kinds.items()}
+        rows = [{"layer": name, "input": kinds[name], "before": before[name], "after": after[name]} for name in before]
+        return Outliers(rows)
+
+    def sensitivity(self) -> Sensitivity:
+        """Each layer's predicted KL, and the format that the size budget gave it."""
+        if not self.recipe.max_mb:
+            raise UserError(f"{self.name!r} mixes no formats. Give its recipe `max_mb`.")
+        return Sensitivity(describe_choice(self.plan, self._model.sensitivity()))
+
+    def save_adapters(self, folder: str | Path) -> None:
+        """Write the adapters, as they were before any merging, to a new folder in PEFT's format."""
+        plan, folder = self._model.draft, Path(folder).expanduser()
+        if not plan.ranks:
+            raise UserError(f"{self.name!r} has no adapters. Give its recipe QLoRA().")
+        if self.recipe.rotation or self.recipe.scaling:
+            raise UserError(
+                "These adapters fit rotated or scaled weights, which PEFT cannot load. Train without those."
+            )
+        check_new_folder(folder)
+        write_adapters(folder, self._model.adapters(), plan.ranks, self._pipeline.checkpoint.label)
 
     def _row(self, stage: str, scores: Arrays, mb: float) -> dict[str, Any]:
-        pipeline, (windows, length) = self._pipeline, scores["kl"].shape
+        pipeline, (windows, length) = self._pipeline, scores["nll"].shape
         schemes = [] if stage == "float" else self.plan.schemes.values()
         return {
             "recipe": self.name,
@@ -66,20 +129,20 @@ class Result(View):
             "mb": mb,
             "bits_per_weight": mb * 8e6 / self.plan.parameters,
             "flow": "quantize_",
-            "emulated": any(isinstance(a, FP8) or (a and not isinstance(w, Int)) for w, a in schemes),
+            "emulated": any(isinstance(a, FP8) or a == Int(4) or (a and not isinstance(w, Int)) for w, a in schemes),
             "model": pipeline.checkpoint.label,
-            "calibration": str(pipeline.calibration) if self.plan.needs_calibration and stage != "float" else None,
-            "evaluation": pipeline.evaluation.name,
+            "calibration": None if stage == "float" else next(map(str, pipeline.texts.seen_by(self.plan)), None),
+            "evaluation": pipeline.texts.evaluation.name,
             "windows": windows,
-            "window_tokens": length,
+            "window_tokens": length + 1,
         }
 
     def check(self, target: str, *, context: int | None = None, prefill: int | None = None) -> tuple[XNNPACK, Lengths]:
         """Refuse, before any compute, a target or lengths that this recipe and model cannot have."""
         backend = find_target(target)
-        if refusal := backend.refusal(self.plan):
+        if refusal := backend.refusal(self._model.draft):
             raise UserError(f"Recipe {self.name!r}: {refusal}")
-        return backend, Lengths.choose(self.plan.architecture.max_context, context, prefill)
+        return backend, Lengths.choose(self._model.draft.architecture.max_context, context, prefill)
 
     def export(
         self, target: str, out: str | Path | None = None, *, context: int | None = None, prefill: int | None = None
@@ -91,7 +154,7 @@ class Result(View):
         destination = None if out is None else Path(out).expanduser()
         if destination:
             check_destination(destination)
-        stored = self._pipeline.export(self.plan, self.name, backend, lengths)
+        stored = self._pipeline.export(self._model, backend, lengths)
         if destination:
             copy_export(stored, destination)
         return Export(destination or stored, store=self._pipeline.store.root)
@@ -103,15 +166,15 @@ class Result(View):
             raise UserError("An export's context and prefill lengths are fixed. Leave them out, or name a target.")
         name = target.manifest["target"] if isinstance(target, Export) else target
         backend, lengths = self.check(name, context=context, prefill=prefill)
-        pipeline.check_data(self.plan)
+        self._check_text()
         if isinstance(target, Export):
             self._check_origin(target)
         limit = target.manifest["context"] if isinstance(target, Export) else lengths.context
-        length = min(limit, pipeline.evaluation.tokens.shape[1])
+        length = min(limit, pipeline.texts.evaluation.tokens.shape[1])
 
-        scores = {stage: _first_tokens(self.scores(stage), length) for stage in STAGES}
+        scores = {stage: _first_tokens(self.scores(stage), length) for stage in pipeline.stages}
         float_mb = self.plan.parameters * pipeline.checkpoint.float_bits / 8e6
-        rows = [self._row(stage, scores[stage], float_mb if stage == "float" else self.mb) for stage in STAGES]
+        rows = [self._row(stage, scores[stage], float_mb if stage == "float" else self.mb) for stage in scores]
         unavailable, failed = backend.missing(), False
         if not unavailable:
             export = target if isinstance(target, Export) else self.export(name, context=context, prefill=prefill)
@@ -127,7 +190,7 @@ class Result(View):
 
         changes, verdict = stage_changes(scores), judge(scores, device_failed=failed)
         for row in rows:
-            row |= changes[row["stage"]].columns("kl_added") if row["stage"] in changes else {}
+            row |= changes[row["stage"]].columns("kl_added") if row["stage"] in changes and "float" in scores else {}
             row["blamed"] = row["stage"] == verdict.blamed
         return Parity(rows, *verdict)
 
@@ -135,8 +198,8 @@ class Result(View):
         """Another model's or recipe's file would look like a fault of the device stage."""
         manifest = export.manifest
         recorded = manifest | {"recipe": as_recipe(manifest["recipe"]).model_dump(mode="json")}
-        for field, value in self._pipeline.origin(self.plan).items():
-            if recorded[field] != value:
+        for field, value in self._pipeline.origin(self._model).items():
+            if recorded.get(field) != value:
                 raise UserError(
                     f"{export.folder} differs from this result in its {field.removesuffix('_hash')}. It was made "
                     f"from {manifest['model']} with {manifest['name']}, calibrated on "
@@ -146,7 +209,7 @@ class Result(View):
 
     def blocks(self) -> list[Block]:
         facts = Facts({"Recipe": f"{self.name}: {self.recipe}"} | quality_facts(self.row()))
-        return [Lead(self.reason), facts] if self.reason else [facts]
+        return [*([Lead(self.reason)] if self.reason else []), facts, *map(Note, self.notes())]
 
 
 def _first_tokens(scores: Arrays, length: int) -> Arrays:

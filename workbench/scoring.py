@@ -3,13 +3,14 @@
 from collections.abc import Iterable, Iterator
 from contextlib import closing
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from workbench.measure.metrics import score_windows
-from workbench.methods.stages import FloatLayers
+from workbench.methods.layers import FloatLayers
 from workbench.model.decoder import Head
 from workbench.model.walk import final_hidden
 from workbench.progress import progress_bar, track
@@ -17,6 +18,13 @@ from workbench.runtimes.launch import on_host
 from workbench.store import Arrays
 
 _LOGITS_AT_ONCE = 2**25
+
+
+class Reference(NamedTuple):
+    """The float model, and what its head reads."""
+
+    source: FloatLayers
+    hidden: np.ndarray
 
 
 @torch.no_grad()
@@ -31,21 +39,18 @@ def hidden_states(layers: FloatLayers, tokens: np.ndarray, description: str) -> 
 def score_stage(
     layers: FloatLayers,
     hidden: np.ndarray,
-    source: FloatLayers,
-    reference: np.ndarray,
+    reference: Reference | None,
     tokens: np.ndarray,
     description: str,
 ) -> Arrays:
     head = Head(layers.architecture, layers)
     slices = torch.from_numpy(hidden).flatten(0, 1).split(_LOGITS_AT_ONCE // layers.architecture.vocabulary)
     logits = (head(each.to(layers.device)) for each in track(slices, description, "batch"))
-    return _score(logits, source, reference, tokens)
+    return _score(logits, reference, tokens)
 
 
 @torch.no_grad()
-def score_program(
-    folder: Path, source: FloatLayers, reference: np.ndarray, tokens: np.ndarray, description: str
-) -> Arrays:
+def score_program(folder: Path, reference: Reference | None, tokens: np.ndarray, description: str) -> Arrays:
     # Closing ends the child at once, even while a notebook holds on to an interrupt's traceback.
     with (
         closing(on_host("stream_logits", folder, tokens)) as chunks,
@@ -54,18 +59,23 @@ def score_program(
 
         def logits() -> Iterator[Tensor]:
             for chunk in chunks:
-                yield torch.from_numpy(chunk).to(source.device)
+                yield torch.from_numpy(chunk)
                 bar.update(len(chunk))
 
-        return _score(logits(), source, reference, tokens)
+        return _score(logits(), reference, tokens)
 
 
-def _score(logits: Iterable[Tensor], source: FloatLayers, reference: np.ndarray, tokens: np.ndarray) -> Arrays:
-    head, hidden = Head(source.architecture, source), torch.from_numpy(reference).flatten(0, 1)
-
-    def pairs() -> Iterator[tuple[Tensor, Tensor]]:
-        done = 0
+def _score(logits: Iterable[Tensor], reference: Reference | None, tokens: np.ndarray) -> Arrays:
+    def pairs() -> Iterator[tuple[Tensor, Tensor | None]]:
+        if reference is None:
+            yield from ((each, None) for each in logits)
+            return
+        source, done = reference.source, 0
+        head, hidden = (
+            Head(source.architecture, source),
+            torch.from_numpy(reference.hidden[:, : tokens.shape[1]]).flatten(0, 1),
+        )
         for each in logits:
-            yield each, head(hidden[done : (done := done + len(each))].to(source.device))
+            yield each.to(source.device), head(hidden[done : (done := done + len(each))].to(source.device))
 
-    return score_windows(pairs(), torch.from_numpy(tokens).to(source.device))
+    return score_windows(pairs(), torch.from_numpy(tokens))

@@ -59,19 +59,19 @@ class Study(View):
         added = []
         for name, recipe in recipes.items():
             try:
-                plan = Plan(as_recipe(recipe), self._pipeline.checkpoint.architecture)
+                model = self._pipeline.builder(str(name), as_recipe(recipe))
             except UserError as error:
                 raise UserError(str(error) if str(name) in str(error) else f"Recipe {name!r}: {error}") from None
-            added.append(Result(str(name), plan, self._pipeline))
+            added.append(Result(model, self._pipeline))
         return added
 
     def run(self, recipes: Recipes) -> "Study":
         """Quantize and score recipes: a dict by name, or presets and recipe files. All are checked before any runs."""
         added = self._check(recipes)
         for result in added:
-            self._pipeline.check_data(result.plan)
+            result._check_text()
         self._keep(added)
-        self._pipeline.calibrate_together({result.name: result.plan for result in added})
+        self._pipeline.calibrate_together([result._model for result in added])
         for result in added:
             result.scores()
         return self
@@ -97,12 +97,21 @@ class Study(View):
     def candidates(self, *, target: str | None = None, max_mb: float | None = None) -> list[Result]:
         """The quantized recipes that `target` can run, in files of at most `max_mb`."""
         backend = find_target(target) if target else None
-        runnable = [r for r in self._all_results() if r.plan.is_quantized and not (backend and backend.refusal(r.plan))]
+        drafts = {result: result._model.draft for result in self._all_results()}
+        runnable = [r for r, plan in drafts.items() if plan.is_quantized and not (backend and backend.refusal(plan))]
         if not runnable:
             where = f" that {target} can run" if target else ""
             raise UserError(f"This study has no quantized recipe{where}. Run one, such as 'int4-gptq'.")
-        sizes = {result.name: backend.megabytes(result.plan) if backend else result.mb for result in runnable}
-        fitting = [result for result in runnable if max_mb is None or sizes[result.name] <= max_mb]
+        if max_mb is None:
+            return runnable
+
+        def size(result: Result) -> float:
+            if (budget := result.recipe.max_mb) and budget <= max_mb:  # known before its formats are chosen
+                return budget
+            return backend.megabytes(result.plan) if backend else result.mb
+
+        sizes = {result.name: size(result) for result in runnable}
+        fitting = [result for result in runnable if sizes[result.name] <= max_mb]
         if not fitting:
             smallest = min(sizes, key=sizes.__getitem__)
             raise UserError(
@@ -119,15 +128,16 @@ class Study(View):
     def blocks(self) -> list[Block]:
         pipeline, checkpoint = self._pipeline, self._pipeline.checkpoint
         plan, architecture = Plan(Recipe(), checkpoint.architecture), checkpoint.architecture
-        calibrated = any(result.plan.needs_calibration for result in self.results.values())
+        texts = pipeline.texts
+        seen = [windows for result in self.results.values() for windows in texts.seen_by(result._model.draft)]
         facts = {
             "Model": checkpoint.label + (f", revision {checkpoint.revision[:12]}" if checkpoint.revision else ""),
             "Architecture": f"{architecture.family}, {plan.parameters / 1e6:,.1f}M parameters, "
             f"{len(architecture.blocks)} blocks of width {architecture.width}",
-            "Calibration": str(pipeline.calibration)
-            if calibrated
-            else pipeline.texts["calibration"].name("calibration"),
-            "Evaluation": str(pipeline.evaluation),
+            "Calibration": str(max(seen, key=lambda windows: len(windows.tokens)))
+            if seen
+            else texts.sources["calibration"].name("calibration"),
+            "Evaluation": str(texts.evaluation),
         }
         recipes = [{"Recipe": name, "Settings": str(result.recipe)} for name, result in self.results.items()]
         return [Facts(facts), Table(recipes, left=2)] if recipes else [Facts(facts)]

@@ -3,11 +3,11 @@
 from pathlib import Path
 from typing import Any
 
-from pydantic import Field
+from pydantic import Field, InstanceOf
 
 from workbench.data.text import BUILTIN, NAMED_SETS, Text
 from workbench.errors import UserError
-from workbench.recipe import PRESETS
+from workbench.recipe import PRESETS, Recipe, RecipeLike, as_recipe, within
 from workbench.study import Study, check_names
 from workbench.targets.folder import check_destination
 from workbench.values import Value, read_toml
@@ -26,7 +26,7 @@ class ExportSettings(Value):
 
 class StudyFile(Value):
     model: str
-    recipes: dict[str, str | dict[str, Any]] = Field(min_length=1)
+    recipes: dict[str, InstanceOf[Recipe] | str | dict[str, Any]] = Field(min_length=1)
     calibration: Text = Text()
     evaluation: Text = Text()
     export: ExportSettings | None = None
@@ -50,9 +50,17 @@ class StudyFile(Value):
         if study.export and study.export.out:
             out = path.parent.resolve() / Path(study.export.out).expanduser()
             study = study.replace(export=study.export.replace(out=str(out)))
+
+        def resolved(name: str, recipe: RecipeLike) -> RecipeLike:
+            recipe = within(located(recipe), study.export.max_mb if study.export else None)
+            try:
+                return as_recipe(recipe).beside(path)
+            except UserError as error:
+                raise UserError(str(error) if name in str(error) else f"Recipe {name!r}: {error}") from None
+
         return study.replace(
             model=located(study.model),
-            recipes={name: located(recipe) for name, recipe in study.recipes.items()},
+            recipes={name: resolved(name, recipe) for name, recipe in study.recipes.items()},
             calibration=study.calibration.replace(source=located(study.calibration.source)),
             evaluation=study.evaluation.replace(source=located(study.evaluation.source)),
         )

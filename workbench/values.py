@@ -1,5 +1,6 @@
 """Frozen, validated values whose mistakes read as one plain sentence."""
 
+import json
 import tomllib
 from pathlib import Path
 from typing import Any, Self
@@ -36,3 +37,10 @@ def read_toml(path: Path) -> dict[str, Any]:
     if not fields:
         raise UserError(f"{path} is empty. Write its settings, or check that it was saved.")
     return fields
+
+
+def read_json(path: Path, remedy: str = "Use a folder from save_pretrained()") -> dict[str, Any]:
+    try:
+        return dict(json.loads(path.read_text(encoding="utf-8-sig")))
+    except (OSError, ValueError, TypeError) as error:
+        raise UserError(f"Cannot read {path}: {first_line(error)}. {remedy}.") from None

@@ -16,7 +16,7 @@ from pathlib import Path
 import torch
 from tqdm.auto import tqdm
 
-from workbench.methods.stages import FloatLayers
+from workbench.methods.layers import FloatLayers
 from workbench.model.caches import Cache, KVCache
 from workbench.model.checkpoint import Checkpoint
 from workbench.model.decoder import Decoder

@@ -125,7 +125,7 @@ def test_hub_data_sets_from_a_folder_in_the_hubs_layout(plain, tmp_path, monkeyp
 
 def test_one_file_in_both_roles_is_divided(llama, plain):
     study = wb.Study(llama, calibration=plain, evaluation=plain)
-    assert overlap(study._pipeline.evaluation, study._pipeline.calibration) == 0
+    assert overlap(study._pipeline.texts.evaluation, study._pipeline.texts.calibration()) == 0
     assert study.run("int4-gptq").compare().rows[0]["evaluation"] == "plain.txt, last quarter"
 
 

@@ -23,11 +23,10 @@ CHUNKS = [16, 1, 7, 2, 1, 16, 1]
 class WholeModel(torch.nn.Module):
     def __init__(self, result):
         super().__init__()
-        pipeline, architecture = result._pipeline, result.plan.architecture
-        codes = pipeline.codes(result.plan, result.name)
+        layers = result._model.layers("prepare")
         self.pieces = torch.nn.ModuleList(
-            build_piece(architecture, part, part_weights(pipeline.checkpoint, codes, part), LENGTHS)
-            for part in architecture.parts
+            build_piece(result.plan, part, part_weights(layers, part), LENGTHS)
+            for part in result.plan.architecture.parts
         )
 
     def forward(self, tokens, position):

@@ -61,6 +61,27 @@ def test_other_formats(study, changes):
     assert export.mb <= result.check("xnnpack")[0].megabytes(result.plan)
 
 
+@pytest.mark.parametrize(
+    ("family", "changes"),
+    [
+        ("llama", {"rotation": wb.QuaRot(), "scaling": wb.AWQ(), "adapter": wb.QLoRA(rank=4, steps=8)}),
+        ("qwen2", {"rotation": wb.OnlineHadamard(), "kv_cache": wb.Int(8)}),
+        ("gemma3_text", {"rotation": wb.QuaRot(), "kv_cache": wb.Int(8)}),
+    ],
+)
+def test_rotations_scales_adapters_and_the_int8_cache(family, changes, tmp_path):
+    layers = {"num_hidden_layers": 2} | (
+        {} if family == "llama" else {"layer_types": tiny.MIXED_LAYERS["layer_types"][:2]}
+    )
+    study = wb.Study(tiny.save(tiny.make_model(family, intermediate_size=384, **layers), tmp_path))
+    (result,), tokens = study.add({"methods": wb.PRESETS["int4-rtn"].replace(**changes)}), tiny.random_tokens(5, 64)
+    export = result.export("xnnpack", **LENGTHS)
+    got = device_logits(export, tokens)
+    assert_close_but_for_flipped_roundings(got, result.module()(tokens), result.module("float")(tokens))
+    assert export.mb <= result.check("xnnpack")[0].megabytes(result.plan)
+    assert ("llama::custom_quantized_sdpa" in export.manifest["cpu_operators"]) == ("kv_cache" in changes)
+
+
 @pytest.mark.parametrize("table", [wb.Int(8), wb.Int(4, 32), None])
 def test_tied_table_is_stored_once(study, table):
     (result,) = study.add({"tied": wb.PRESETS["int4-rtn"].replace(embedding=table, head=table)})

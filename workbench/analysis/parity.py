@@ -5,11 +5,12 @@ from collections.abc import Mapping
 from itertools import pairwise
 from typing import NamedTuple
 
-from workbench.measure.statistics import Interval, kl_difference
+from workbench.measure.statistics import Interval, difference
 from workbench.store import Arrays
 
 # Later stages reorder float sums, which flips some int8 roundings. A change below this is that noise.
 RELATIVE_TOLERANCE, ABSOLUTE_TOLERANCE = 0.05, 1e-5
+_LOSS_TOLERANCE = 0.01  # nats per token, which is 1% of perplexity
 _SUSPECTS = {
     "convert": "the converted tensors do not match the prepared model",
     "device": "the exported file does not match the converted model",
@@ -22,8 +23,9 @@ class Verdict(NamedTuple):
 
 
 def stage_changes(scores: Mapping[str, Arrays]) -> dict[str, Interval]:
-    """The KL that each stage adds to the one before it."""
-    return {later: kl_difference(scores[later], scores[earlier]) for earlier, later in pairwise(scores)}
+    """The KL that each stage adds to the one before it, or without a float stage, the loss."""
+    score = "kl" if "float" in scores else "nll"
+    return {later: difference(scores[later], scores[earlier], score) for earlier, later in pairwise(scores)}
 
 
 def judge(scores: Mapping[str, Arrays], device_failed: bool = False) -> Verdict:
@@ -33,6 +35,9 @@ def judge(scores: Mapping[str, Arrays], device_failed: bool = False) -> Verdict:
             return Verdict(stage, f"Quality was lost at the {stage} stage, which gives NaN or infinite logits.")
     if device_failed:
         return Verdict("device", "The device stage is at fault: the exported file does not run.")
+
+    if "float" not in scores:
+        return _judge_by_loss(changes)
 
     cost = changes.pop("prepare")
     tolerance = max(RELATIVE_TOLERANCE * cost.mean, ABSOLUTE_TOLERANCE)
@@ -60,6 +65,18 @@ def judge(scores: Mapping[str, Arrays], device_failed: bool = False) -> Verdict:
     return Verdict(
         "prepare",
         f"Quality went to quantization itself: the prepare stage has KL {cost.mean:.3g}, and {rest}.{unchecked}",
+    )
+
+
+def _judge_by_loss(changes: Mapping[str, Interval]) -> Verdict:
+    for stage, change in changes.items():
+        if abs(change.mean) > _LOSS_TOLERANCE and (change.excludes_zero or change.mean > 1):
+            found = f"The model changed at the {stage} stage: {_SUSPECTS[stage]}."
+            return Verdict(stage, f"{found} Its loss per token changes by {_spell(change)}.")
+    return Verdict(
+        None,
+        f"Perplexity shows no real change of over {_LOSS_TOLERANCE:.0%} at {' or '.join(changes)}. "
+        "There is no float model, so what quantization itself cost is unknown.",
     )
 
 

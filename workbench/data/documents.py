@@ -2,7 +2,8 @@
 
 import json
 from collections.abc import Mapping, Sequence
-from typing import Any
+from itertools import accumulate
+from typing import Any, NamedTuple
 
 from jinja2 import TemplateError
 
@@ -13,9 +14,17 @@ _TEXT_COLUMNS = ("messages", "conversations", "conversation", "text", "content",
 _QUESTIONS, _DETAILS = ("instruction", "prompt", "question"), ("input", "context")
 _ANSWERS = ("output", "response", "completion", "answer")
 _ROLES = {"human": "user", "gpt": "assistant"}
+# For questions and answers on a model that has no template of its own.
+_PLAIN = "{% for m in messages %}{{ m.content }}{{ eos_token if m.role == 'assistant' else '\n\n' }}{% endfor %}"
+_MARK = "\ufdd0"  # a noncharacter, which Unicode sets aside for such use inside a program
 
 
-def documents(rows: Sequence[Mapping[str, Any]], column: str | None, tokenizer: Any, source: str) -> list[str]:
+class Document(NamedTuple):
+    text: str
+    answers: list[tuple[int, int]] | None  # in a chat, the spans of characters that the assistant wrote
+
+
+def documents(rows: Sequence[Mapping[str, Any]], column: str | None, tokenizer: Any, source: str) -> list[Document]:
     if not rows:
         return []
     names = {name.strip().lower(): name for name in rows[0]}
@@ -37,10 +46,10 @@ def documents(rows: Sequence[Mapping[str, Any]], column: str | None, tokenizer: 
             f"Cannot tell which column of {source} holds the text, among {listed}. "
             "Name it 'text' in the first row, or pass Text(..., column=...)."
         )
-    texts = [
-        _render(value, chosen in map(names.get, _TEXT_COLUMNS[:3]), tokenizer, source) for value in values if value
-    ]
-    return [text.replace("\r\n", "\n") for text in texts if text.strip()]
+    is_chat = chosen in map(names.get, _TEXT_COLUMNS[:3])
+    template = None if chosen or tokenizer.chat_template else _PLAIN
+    rendered = [_render(value, is_chat, tokenizer, template, source) for value in values if value]
+    return [document for document in rendered if document.text.strip()]
 
 
 def _exchange(question: Any, details: Any, answer: Any) -> Chat:
@@ -52,9 +61,9 @@ def _exchange(question: Any, details: Any, answer: Any) -> Chat:
     return [{"role": "user", "content": asked}, {"role": "assistant", "content": str(answer)}]
 
 
-def _render(value: Any, is_chat: bool, tokenizer: Any, source: str) -> str:
+def _render(value: Any, is_chat: bool, tokenizer: Any, template: str | None, source: str) -> Document:
     if isinstance(value, str) and not is_chat:
-        return value
+        return Document(value.replace("\r\n", "\n"), None)
     try:
         turns = json.loads(value) if isinstance(value, str) else value  # a CSV cell holds a chat as JSON
         roles = [turn.get("role") or turn["from"] for turn in turns]
@@ -67,10 +76,18 @@ def _render(value: Any, is_chat: bool, tokenizer: Any, source: str) -> str:
             f"{source} holds {str(value)[:60]!r}, which is neither text nor a chat. "
             'Write chats as [{"role": "user", "content": "..."}, ...].'
         ) from None
-    if not tokenizer.chat_template:
+    if not (template or tokenizer.chat_template):
         raise UserError(f"{source} holds chats, and this model has no chat template. Use plain text, or a chat model.")
-    chat = [{"role": _ROLES.get(role, role), "content": text} for role, text in zip(roles, contents, strict=True)]
+    chat = []
+    for role, text in zip((_ROLES.get(role, role) for role in roles), contents, strict=True):
+        text = text.replace("\r\n", "\n").replace(_MARK, "")
+        chat.append({"role": role, "content": f"{_MARK}{text.strip()}{_MARK}" if role == "assistant" else text})
     try:
-        return str(tokenizer.apply_chat_template(chat, tokenize=False))
+        pieces = tokenizer.apply_chat_template(chat, chat_template=template, tokenize=False).split(_MARK)
     except TemplateError as error:
         raise UserError(f"The model's template rejects a chat in {source}: {first_line(error)}. Correct it.") from None
+    ends = list(accumulate(map(len, pieces[:-1])))
+    # A template may drop the start of an answer, as with earlier reasoning, and a mark with it.
+    if len(ends) != 2 * sum(turn["role"] == "assistant" for turn in chat):
+        return Document("".join(pieces), [(ends[-2], ends[-1])] if len(ends) > 1 else [])
+    return Document("".join(pieces), list(zip(ends[0::2], ends[1::2], strict=True)))

@@ -49,6 +49,12 @@ class WindowReader:
             raise UserError(
                 f"Windows of {text.length} tokens exceed the model's context. Use {self.max_context} or fewer."
             )
+        stored = self.store.json("windows", self.key(text, role, share), lambda: self._cut(text, role, share))
+        name = text.replace(split=stored["split"] or text.split).name(role)
+        return Windows(name if share == "all" else f"{name}, {share}", np.array(stored["tokens"], dtype=np.int64))
+
+    def key(self, text: Text, role: Role, *parts: Any) -> str:
+        """For anything that is made from this text with this tokenizer."""
         file, folder = text.file(role), Path(text.source).expanduser()
         files = [file] if file else sorted(filter(Path.is_file, folder.rglob("*"))) if folder.is_dir() else []
         content = [
@@ -56,10 +62,7 @@ class WindowReader:
         ] or text.source
         options = text.model_dump(exclude={"source"})
         versions = version_of(".data", "transformers", "tokenizers", "datasets")
-        key = digest(content, options, role, share, self.tokenizer_key, self.max_context, versions)
-        stored = self.store.json("windows", key, lambda: self._cut(text, role, share))
-        name = text.replace(split=stored["split"] or text.split).name(role)
-        return Windows(name if share == "all" else f"{name}, {share}", np.array(stored["tokens"], dtype=np.int64))
+        return digest(content, options, role, parts, self.tokenizer_key, self.max_context, versions)
 
     def _cut(self, text: Text, role: Role, share: Share) -> dict[str, Any]:
         from workbench.data.documents import documents
@@ -67,7 +70,7 @@ class WindowReader:
 
         rows, split = read_rows(text, role)
         tokenizer, count = self.tokenizer(), text.windows or DEFAULT_WINDOWS[role]
-        whole = "\n\n".join(documents(rows, text.column, tokenizer, text.source))
+        whole = "\n\n".join(document.text for document in documents(rows, text.column, tokenizer, text.source))
         boundary = len(whole) * 3 // 4
         whole = {"all": whole, "first three quarters": whole[:boundary], "last quarter": whole[boundary:]}[share]
         # Tokenizing all of a large corpus would take longer than using it.
@@ -80,11 +83,15 @@ class WindowReader:
         if len(ids) < needed:
             part = "" if share == "all" else f" in its {share}"
             raise UserError(f"{text.source} has {len(ids)} tokens{part}, and {role} needs {needed}. Give more text.")
-        # Models that expect a start token score badly on a window without one.
-        opening = [first for first in tokenizer("a").input_ids[:1] if first == tokenizer.bos_token_id]
+        opening = opening_tokens(tokenizer)
         length = (text.length or min(DEFAULT_LENGTH, self.max_context, len(ids) // _FEWEST_WINDOWS)) - len(opening)
         every = ids[: len(ids) // length * length].reshape(-1, length)
         return {"split": split, "tokens": [opening + row for row in every[evenly_spaced(len(every), count)].tolist()]}
+
+
+def opening_tokens(tokenizer: Any) -> list[int]:
+    """The start token, for models that expect one. They score badly without it."""
+    return [first for first in tokenizer("a").input_ids[:1] if first == tokenizer.bos_token_id]
 
 
 def overlap(evaluation: Windows, calibration: Windows) -> float:

@@ -31,7 +31,7 @@ def _margins(row: Row) -> list[list[float]]:
 
 def pareto(rows: list[Row], ax: Axes | None = None) -> Axes:
     ax = _styled(ax, "both")
-    rows = [row for row in rows if math.isfinite(row["kl"])]
+    rows = [row for row in rows if row["kl"] is not None and math.isfinite(row["kl"])]
     front = sorted((row["mb"], row["kl"]) for row in rows if row["pareto"])
     if front:
         ax.step(*zip(*front, strict=True), where="post", color=BLUE, alpha=0.35, label="Pareto front")
@@ -78,4 +78,42 @@ def layers(events: list[Row], phase: str, ax: Axes | None = None) -> Axes:
     ax.set_xticks([0, *(index + 1 for index in shown), blocks + 1], ["embedding", *map(str, shown), "head"])
     ax.set(xlabel="Layer", ylabel="ms per decoded token" if phase == "decode" else "ms for the prompt")
     ax.legend(frameon=False, loc="upper left")
+    return ax
+
+
+def learning(rows: list[Row], unit: str, ax: Axes | None = None, best_step: int | None = None) -> Axes:
+    ax = _styled(ax, "y")
+    styles: dict[str, Row] = {"training": {"color": GREY, "alpha": 0.6}, "validation": {"color": BLUE, "marker": "o"}}
+    for name, style in styles.items():
+        known = [row for row in rows if row[name] is not None and math.isfinite(row[name])]
+        ax.plot([row["step"] for row in known], [row[name] for row in known], label=name, **style)
+    if best_step is not None:
+        ax.plot(best_step, rows[best_step]["validation"], "o", color=ORANGE, label="kept")
+    ax.set(xlabel="Step", ylabel=f"{unit[0].upper()}{unit[1:]} per token")
+    ax.locator_params(axis="x", integer=True)
+    ax.legend(frameon=False, loc="upper right", ncols=3)
+    return ax
+
+
+def outliers(rows: list[Row], ax: Axes | None = None) -> Axes:
+    ax = _styled(ax, "y")
+    kinds = list(dict.fromkeys(row["input"] for row in rows))
+    for position, kind in enumerate(kinds):
+        group = [row for row in rows if row["input"] == kind]
+        places = [position - 0.4 + 0.8 * (index + 0.5) / len(group) for index in range(len(group))]
+        for side, color in (("before", ORANGE), ("after", BLUE)):
+            ax.plot(places, [row[side] for row in group], ".-", color=color, label=None if position else side)
+    ax.set_xticks(range(len(kinds)), kinds)
+    ax.set(xlabel="Input, from the first block to the last", ylabel="Peak over RMS", ylim=(0, 1.15 * ax.get_ylim()[1]))
+    ax.legend(frameon=False, loc="upper right", ncols=2)
+    return ax
+
+
+def sensitivity(rows: list[Row], ax: Axes | None = None) -> Axes:
+    ax = _styled(ax, "y")
+    for format in sorted({row["format"] for row in rows}):
+        points = [(at, row["kl_at_base"] / row["mb_at_base"]) for at, row in enumerate(rows) if row["format"] == format]
+        ax.plot(*zip(*points, strict=True), ".", label=format)
+    ax.set(xlabel="Layer, in order", ylabel="Predicted KL per MB", yscale="log")
+    ax.legend(frameon=False, loc="upper left", bbox_to_anchor=(1, 1))
     return ax

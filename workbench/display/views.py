@@ -43,11 +43,18 @@ def _evaluation(row: Row) -> str:
 
 
 def quality_facts(row: Row) -> dict[str, str]:
-    return {name: _inline(cell) for name, cell in _quality_cells(row).items()} | {"Scored on": _evaluation(row)}
+    return {name: _inline(cell) for name, cell in _quality_cells(row).items() if cell} | {"Scored on": _evaluation(row)}
+
+
+def _if_kl(rows: list[Row], picture: Picture) -> list[Block]:
+    has_kl = any(row["kl"] is not None for row in rows)
+    return [
+        picture if has_kl else Note("KL and top-1 need the float model. Add this checkpoint to a study of its source.")
+    ]
 
 
 def _method_note(rows: list[Row], stage: str) -> Note:
-    calibration = next((row["calibration"] for row in rows if row["calibration"]), None)
+    calibration = ", or on ".join(dict.fromkeys(row["calibration"] for row in rows if row["calibration"]))
     emulated = list(dict.fromkeys(row["recipe"] for row in rows if row["emulated"]))
     return Note(
         f"{rows[0]['model']}, {stage}. Scored on {_evaluation(rows[0])}. "
@@ -81,7 +88,8 @@ class Comparison(Rows):
             gap = {"KL over row above": _figure(row, "kl_gap", "+.4f"), "Real?": real}
             table.append({"Recipe": row["recipe"], **_quality_cells(row), **gap})
         picture = Picture(self.plot, "Size against KL for each recipe")
-        return [Table(table), picture, _method_note(self.rows, "convert stage")]
+        notes = [Note(f"{row['recipe']}. {row['notes']}") for row in self.rows if row["notes"]]
+        return [Table(table), *_if_kl(self.rows, picture), *notes, _method_note(self.rows, "convert stage")]
 
 
 @dataclass(repr=False)
@@ -103,7 +111,7 @@ class Parity(Rows):
         where = device.get("unavailable") or f"{device['runtime']} on {device['host']}, through prefill and decode."
         picture = Picture(self.plot, "KL at each stage", (7.5, 2.2))
         method = _method_note(self.rows, f"{device['recipe']}, in torchao's quantize_ flow")
-        return [Lead(self.verdict), Table(table), picture, Note(f"Device: {where}"), method]
+        return [Lead(self.verdict), Table(table), *_if_kl(self.rows, picture), Note(f"Device: {where}"), method]
 
 
 @dataclass(repr=False)

@@ -22,10 +22,15 @@ def score_tokens(logits: Tensor, reference: Tensor, following: Tensor) -> Tensor
     return torch.cat(scores, 1)
 
 
-def score_windows(pairs: Iterable[tuple[Tensor, Tensor]], tokens: Tensor) -> Arrays:
-    """Score (logits, reference) pairs that cover the windows [N, T] in order, in slices of any length."""
+def score_windows(pairs: Iterable[tuple[Tensor, Tensor | None]], tokens: Tensor) -> Arrays:
+    """Score (logits, reference) pairs that cover the windows [N, T] in order, in slices of any length.
+
+    Without a reference there is only "nll".
+    """
     following, done, scores = tokens.roll(-1, 1).flatten(), 0, []
     for logits, reference in pairs:
-        scores.append(score_tokens(logits, reference, following[done : (done := done + len(logits))]))
+        targets = following[done : (done := done + len(logits))].to(logits.device)
+        scores.append(score_tokens(logits, logits if reference is None else reference, targets))
     kl, nll, top1 = torch.cat(scores, 1).view(3, *tokens.shape).cpu().numpy()
-    return {"kl": np.maximum(kl, 0), "nll": nll[:, :-1], "top1": top1}  # a window's last token has no successor
+    alone = {"nll": nll[:, :-1]}  # a window's last token has no successor
+    return alone if reference is None else alone | {"kl": np.maximum(kl, 0), "top1": top1}

@@ -1,5 +1,6 @@
 """Intervals. Tokens in a window depend on each other, so the window is the sample."""
 
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -38,16 +39,23 @@ def by_window(per_token: np.ndarray) -> np.ndarray:
     return per_token.mean(axis=1, dtype=np.float64)
 
 
+def difference(first: Arrays, second: Arrays, score: str) -> Interval:
+    """How much more of a score `first` has than `second`, paired window by window."""
+    return mean_interval(by_window(first[score]) - by_window(second[score]))
+
+
 def kl_difference(first: Arrays, second: Arrays) -> Interval:
-    """How much more KL `first` has than `second`, paired window by window."""
-    return mean_interval(by_window(first["kl"]) - by_window(second["kl"]))
+    return difference(first, second, "kl")
 
 
-def summarize(scores: Arrays) -> dict[str, float]:
+def summarize(scores: Arrays) -> dict[str, float | None]:
+    """KL and top-1 are None where there was no float model to compare with."""
+
+    def columns(name: str, most: float) -> Mapping[str, float | None]:
+        if name not in scores:
+            return dict.fromkeys(Interval(0, 0, 0).columns(name))
+        return mean_interval(by_window(scores[name])).clipped(0, most).columns(name)
+
     with np.errstate(over="ignore"):
         perplexity = Interval(*map(float, np.exp(mean_interval(by_window(scores["nll"])))))
-    return (
-        mean_interval(by_window(scores["kl"])).clipped(0).columns("kl")
-        | perplexity.columns("perplexity")
-        | mean_interval(by_window(scores["top1"])).clipped(0, 1).columns("top1")
-    )
+    return {**columns("kl", np.inf), **perplexity.columns("perplexity"), **columns("top1", 1)}

@@ -1,21 +1,44 @@
 """Carry calibration text through the float model and the quantized ones side by side, rounding layers on the way."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from itertools import groupby
 
 import torch
 from torch import Tensor
 
-from workbench.formats import Format
 from workbench.methods.codes import Codes, round_activations
 from workbench.methods.gptq import Solver
-from workbench.methods.stages import FloatLayers, Linear, PreparedLayers
+from workbench.methods.layers import FloatLayers, Linear
+from workbench.methods.stages import CacheRounded, PreparedLayers
 from workbench.model.decoder import Block, Embed, Head
 from workbench.model.walk import batches
-from workbench.recipe import GPTQ, HEAD
+from workbench.options import GPTQ
+from workbench.progress import track
+from workbench.recipe import HEAD
 
 _GRAM_TILE = 192
 Finished = Callable[[str], Codes] | None  # the codes of a part that an interrupted run had already rounded
+
+
+def gram(inputs: Iterable[Tensor]) -> Tensor:
+    """X'X, over batches of [..., width]. It is symmetric, so only its upper tiles are computed."""
+    total = None
+    for batch in inputs:
+        x = batch.flatten(0, -2)
+        total = x.new_zeros(x.shape[1], x.shape[1]) if total is None else total
+        for start in range(0, x.shape[1], _GRAM_TILE):
+            total[start : start + _GRAM_TILE, start:].addmm_(x[:, start : start + _GRAM_TILE].T, x[:, start:])
+    assert total is not None
+    return total.triu() + total.triu(1).T
+
+
+def token_factors(importance: Mapping[str, Tensor], layers: Iterable[str]) -> tuple[Tensor, ...]:
+    """What to multiply each batch of inputs by, [B, T, 1], so that X'X weights tokens by their importance.
+
+    The weight is its square root: in full, a handful of tokens would be the whole sample.
+    """
+    total = torch.stack([importance[f"{layer}.tokens"] for layer in layers]).sum(0)
+    return batches((total / total.mean()).nan_to_num(1.0).pow(0.25)[..., None])
 
 
 class Stream:
@@ -24,6 +47,7 @@ class Stream:
     def __init__(self, source: FloatLayers, first: FloatLayers, tokens: Tensor) -> None:
         self.source = source
         self.inputs = list(map(Embed(source.architecture, first), batches(tokens.to(source.device))))
+        self.residuals: list[Tensor] = []
 
     def enter(self, name: str) -> None:
         self.block = Block(self.source.architecture, name, self.source)
@@ -31,20 +55,46 @@ class Stream:
 
     def advance(self) -> tuple[str, ...]:
         """Run up to the block's next linear layers, and return their names. There are none at its end."""
-        self.inputs = []  # only the paused passes now hold the old inputs, so each is freed as its pass moves on
+        # Only the paused passes now hold the old inputs, so each is freed as its pass moves on.
+        self.inputs, self.residuals = [], []
         for each in self.passes:
-            linears, x = next(each)
+            linears, x, residual = next(each)
             self.inputs.append(x)
+            self.residuals += [] if residual is None else [residual]
         if not linears:
             self.passes = []
         return linears
 
+    def enter_head(self) -> None:
+        head = Head(self.source.architecture, self.source)
+        self.inputs = [head.input(head.norm(x)) for x in self.inputs]
+
+
+def float_inputs(source: FloatLayers, tokens: Tensor, description: str) -> Iterator[tuple[list[str], list[Tensor]]]:
+    """Each group of linear layers in turn, the head last, with the batches of input that they share."""
+    stream = Stream(source, source, tokens)
+    for block in track(source.architecture.blocks, description, "block"):
+        stream.enter(block)
+        while linears := stream.advance():
+            yield [f"{block}.{linear}" for linear in linears], stream.inputs
+    stream.enter_head()
+    yield [HEAD], stream.inputs
+
 
 class QuantizedStream(Stream):
-    def __init__(self, source: FloatLayers, prepared: PreparedLayers, tokens: Tensor) -> None:
-        super().__init__(source, prepared, tokens)
-        assert isinstance(prepared.plan.recipe.rounding, GPTQ)
-        self.plan, self.options = prepared.plan, prepared.plan.recipe.rounding
+    """Rounds the weights of `source`: to new scales, or if `grids` gives codes, onto theirs."""
+
+    def __init__(
+        self,
+        source: FloatLayers,
+        prepared: PreparedLayers,
+        tokens: Tensor,
+        options: GPTQ,
+        importance: Mapping[str, Tensor] | None = None,
+        grids: Callable[[str], Codes] | None = None,
+    ) -> None:
+        super().__init__(CacheRounded(source, prepared.plan), prepared, tokens)
+        self.plan, self.options, self.importance, self.grids = prepared.plan, options, importance, grids
 
     def settle(self, name: str, linears: tuple[str, ...], exact: Stream | None, finished: Finished) -> dict[str, Codes]:
         """Round the layers that the stream has reached, and put them in its block."""
@@ -61,37 +111,51 @@ class QuantizedStream(Stream):
         """Round layers that share the current input. Those in one format go through as one matrix."""
         if not layers:
             return {}
-        moments = self._moments(self.plan.schemes[layers[0]].activations, exact if self.options.refit else None)
-        solver, codes = Solver(*moments, self.options), {}
+        hessian, drift, residual_drift = self._moments(layers, exact if self.options.refit else None)
+        solver, codes = Solver(hessian, drift, self.options), {}
+        if self.grids:
+            return {layer: solver.round_onto(self.source.weight(layer), self.grids(layer)) for layer in layers}
         for format, members in groupby(layers, lambda layer: self.plan.schemes[layer].weights):
             assert format is not None
             weights = {layer: self.source.weight(layer) for layer in members}
-            together, start = solver.quantize(torch.cat(list(weights.values())), format), 0
+            together, start = solver.quantize(torch.cat(list(weights.values())), format, residual_drift), 0
             for layer, weight in weights.items():
                 codes[layer] = together.rows(start, start := start + len(weight))
         return codes
 
-    def _moments(self, activations: Format | None, exact: Stream | None) -> tuple[Tensor, Tensor | None]:
-        width = self.inputs[0].shape[-1]
-        hessian = self.inputs[0].new_zeros(width, width)
-        drift = torch.zeros_like(hessian) if exact else None
-        for index, batch in enumerate(self.inputs):
-            x = (round_activations(batch, activations) if activations else batch).flatten(0, 1)
-            for start in range(0, width, _GRAM_TILE):  # X'X is symmetric, so compute only its upper tiles
-                hessian[start : start + _GRAM_TILE, start:].addmm_(x[:, start : start + _GRAM_TILE].T, x[:, start:])
-            if exact and drift is not None:
-                drift.addmm_((exact.inputs[index].flatten(0, 1) - x).T, x)
-        return hessian.triu() + hessian.triu(1).T, drift
+    def _moments(self, layers: list[str], exact: Stream | None) -> tuple[Tensor, Tensor | None, Tensor | None]:
+        """X'X for the rounded inputs X, and E'X for the errors E of the inputs and of the residual stream."""
+        architecture, activations = self.plan.architecture, self.plan.schemes[layers[0]].activations
+        factors = token_factors(self.importance, layers) if self.importance else None
+        first = self.inputs[0]
+        drift = first.new_zeros(first.shape[-1], first.shape[-1]) if exact else None
+        follows_residual = exact and self.residuals and self.options.loss_aware
+        residual_drift = first.new_zeros(architecture.width, first.shape[-1]) if follows_residual else None
+
+        def weighted(batch: Tensor, index: int) -> Tensor:
+            return (batch * factors[index] if factors else batch).flatten(0, 1)
+
+        def inputs() -> Iterator[Tensor]:
+            for index, batch in enumerate(self.inputs):
+                rounded = round_activations(batch, activations) if activations else batch
+                x = weighted(rounded, index)
+                if exact and drift is not None:
+                    drift.addmm_(weighted(exact.inputs[index] - rounded, index).T, x)
+                if exact and residual_drift is not None:
+                    error = weighted(exact.residuals[index] - self.residuals[index], index)
+                    residual_drift.addmm_(error.T, x, alpha=1 / architecture.residual_scale)
+                yield x
+
+        return gram(inputs()), drift, residual_drift
 
 
 class Calibration:
-    """Several GPTQ recipes in step, so that they share one pass of the float model."""
+    """Several recipes in step, so that they share one pass of the float model."""
 
-    def __init__(self, source: FloatLayers, prepared: list[PreparedLayers], tokens: Tensor) -> None:
-        self.source = source
-        self.quantized = [QuantizedStream(source, layers, tokens) for layers in prepared]
-        self.exact = Stream(source, source, tokens) if any(each.options.refit for each in self.quantized) else None
-        self.streams: list[Stream] = [*self.quantized, *([self.exact] if self.exact else [])]
+    def __init__(self, source: FloatLayers, quantized: list[QuantizedStream], tokens: Tensor) -> None:
+        self.quantized = quantized
+        self.exact = Stream(source, source, tokens) if any(each.options.refit for each in quantized) else None
+        self.streams: list[Stream] = [*quantized, *([self.exact] if self.exact else [])]
 
     def block(self, name: str, finished: list[Finished]) -> list[dict[str, Codes]]:
         """Move past one block, and return each recipe's codes for it."""
@@ -110,7 +174,6 @@ class Calibration:
 
     def head(self) -> list[dict[str, Codes]]:
         if any(each.plan.own_codes(HEAD) for each in self.quantized):
-            norm = Head(self.source.architecture, self.source).norm
             for stream in self.streams:
-                stream.inputs = list(map(norm, stream.inputs))
+                stream.enter_head()
         return [each.round(each.plan.own_codes(HEAD), self.exact) for each in self.quantized]

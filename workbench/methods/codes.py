@@ -1,26 +1,32 @@
 """Codes and scales: the one result of quantizing, of which every stage and target is a view."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor
 
-from workbench.formats import FP8, Format, Int
+from workbench.formats import FP8, NF4, Format, Int
 
 # A normal number in bf16 and fp32, so that all-zero groups neither divide by zero nor upset a runtime.
 SMALLEST_SCALE = 2.0**-60
+# The normal distribution's quantiles (Dettmers et al., 2023), to the four decimals that torchao uses.
+NF4_LEVELS = torch.tensor(
+    [-10000, -6962, -5251, -3949, -2844, -1848, -911, 0, 796, 1609, 2461, 3379, 4407, 5626, 7230, 10000]
+).div(10000)
 
 
 @dataclass(frozen=True)
 class Codes:
     format: Format
-    values: Tensor  # [out, in], int8 or float8_e4m3fn
+    values: Tensor  # [out, in], int8 or float8_e4m3fn. NF4's are indices of its levels.
     scales: Tensor  # [out, groups], fp32 holding only what the format can store
     zeros: Tensor | None  # [out, groups], int8
+    nested: dict[str, Tensor] = field(default_factory=dict)  # how NF4 stores its scales
 
     @classmethod
     def from_levels(cls, format: Format, levels: Tensor, scales: Tensor, zeros: Tensor | None) -> "Codes":
         """From float tensors: `levels` [out, groups, size] with its `scales` and `zeros` [out, groups, 1]."""
+        levels = _nf4_index(levels) if isinstance(format, NF4) else levels
         values = levels.flatten(1).to(torch.float8_e4m3fn if isinstance(format, FP8) else torch.int8).contiguous()
         return cls(format, values, scales[..., 0].contiguous(), None if zeros is None else zeros[..., 0].to(torch.int8))
 
@@ -35,8 +41,20 @@ class Codes:
         zeros = None if self.zeros is None else self.zeros[start:stop].clone()
         return Codes(self.format, self.values[start:stop].clone(), self.scales[start:stop].clone(), zeros)
 
+    @property
+    def grid(self) -> tuple[Tensor, Tensor | None]:
+        """The scales and zero points, [out, groups, 1]."""
+        return self.scales[..., None], None if self.zeros is None else self.zeros[..., None].float()
+
+    def snapped(self, weight: Tensor) -> "Codes":
+        """The nearest codes to other weights, on this grid."""
+        levels = nearest_levels(grouped(weight, self.format), *self.grid, self.format)
+        return replace(self, values=Codes.from_levels(self.format, levels, *self.grid).values)
+
     def dequantize(self) -> Tensor:
-        levels = grouped(self.values.float(), self.format)
+        is_index = isinstance(self.format, NF4)
+        levels = NF4_LEVELS.to(self.scales.device)[self.values.int()] if is_index else self.values.float()
+        levels = grouped(levels, self.format)
         if self.zeros is not None:
             levels -= self.zeros[..., None]
         return levels.mul_(self.scales[..., None]).flatten(1)
@@ -68,8 +86,14 @@ def nearest_levels(x: Tensor, scales: Tensor, zeros: Tensor | None, format: Form
     levels = x / scales
     if isinstance(format, FP8):
         return levels.clamp_(*format.limits).to(torch.float8_e4m3fn).float()
+    if isinstance(format, NF4):
+        return NF4_LEVELS.to(x.device)[_nf4_index(levels)]
     levels.round_()
     return (levels if zeros is None else levels.add_(zeros)).clamp_(*format.limits)
+
+
+def _nf4_index(levels: Tensor) -> Tensor:
+    return torch.bucketize(levels.contiguous(), ((NF4_LEVELS[1:] + NF4_LEVELS[:-1]) / 2).to(levels.device))
 
 
 def centred(levels: Tensor, zeros: Tensor | None) -> Tensor:

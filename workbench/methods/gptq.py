@@ -1,5 +1,7 @@
 """GPTQ (Frantar et al., 2022) with activation order and static groups, after a refit as in Qronos and GPTAQ."""
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor
 
@@ -7,7 +9,7 @@ from workbench.errors import UserError
 from workbench.formats import Format
 from workbench.methods.codes import Codes, centred, grouped, nearest_levels, range_scales, storable
 from workbench.methods.rounding import row_chunks
-from workbench.recipe import GPTQ
+from workbench.options import GPTQ
 
 _LAZY_COLUMNS = 64
 _SHRINK_FACTORS = (1.1, 1.06, 1.02, 0.98, 0.94, 0.9, 0.86, 0.82, 0.75, 0.67, 0.58, 0.5)
@@ -38,10 +40,22 @@ class Solver:
         self.upper = torch.linalg.solve_triangular(lower.flip(0, 1), identity, upper=True).contiguous()
         self.restore = self.order.argsort()
 
-    def quantize(self, weight: Tensor, format: Format) -> Codes:
+    @property
+    def spread(self) -> Tensor:
+        """Row i is how the error made at step i reaches each input, both in the order of rounding."""
+        return self.upper / self.upper.diagonal()[:, None]
+
+    def round_onto(self, weight: Tensor, codes: Codes) -> Codes:
+        """Round to the grid of existing codes."""
+        levels = grouped(self._round(weight, codes.format, *codes.grid), codes.format)
+        return replace(codes, values=Codes.from_levels(codes.format, levels, *codes.grid).values)
+
+    def quantize(self, weight: Tensor, format: Format, residual_drift: Tensor | None = None) -> Codes:
+        """`residual_drift` is E'X, for the error E of the residual stream that the outputs are added to."""
         if self.drift is not None:
             # Part of the way to the least-squares map from the quantized inputs to the float outputs.
-            step = (weight @ self.drift)[:, self.order] @ self.upper.T @ self.upper
+            missed = weight @ self.drift if residual_drift is None else torch.addmm(residual_drift, weight, self.drift)
+            step = missed[:, self.order] @ self.upper.T @ self.upper
             weight = weight + self.options.refit * step[:, self.restore]
         if self.options.scale_search:
             # An error in column i costs 1 / U[i, i]^2 once the later columns have made up for it.
@@ -55,8 +69,7 @@ class Solver:
         group_of = (self.order // (format.group or len(columns))).tolist()
         group_scales = scales[..., 0].T.contiguous().unbind()
         group_zeros = [None] * len(group_scales) if zeros is None else zeros[..., 0].T.contiguous().unbind()
-        spread = self.upper / self.upper.diagonal()[:, None]
-        levels = []
+        spread, levels = self.spread, []
         for start in range(0, len(columns), _LAZY_COLUMNS):
             stop = start + _LAZY_COLUMNS
             batch = columns[start:stop]

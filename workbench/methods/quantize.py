@@ -1,85 +1,91 @@
 """Turn a plan into codes, part by part. Each finished part is stored, so an interrupted run resumes."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Mapping
 from functools import partial
-from pathlib import Path
 
-import numpy as np
 import torch
-from safetensors import safe_open
-from safetensors.torch import save_file
+from torch import Tensor
 
-from workbench.methods.calibration import Calibration
+from workbench.methods.calibration import Calibration, QuantizedStream
 from workbench.methods.codes import Codes
+from workbench.methods.layers import Derived, FloatLayers
 from workbench.methods.rounding import round_weight
-from workbench.methods.stages import FloatLayers, PreparedLayers
+from workbench.methods.stages import PreparedLayers
+from workbench.methods.storage import StoredCodes
 from workbench.model.checkpoint import Checkpoint
 from workbench.model.plan import Plan
+from workbench.options import GPTQ, HQQ, Nearest
 from workbench.progress import track
-from workbench.recipe import EMBEDDING, HEAD, HQQ, Nearest
-from workbench.store import Store
-
-
-@dataclass(frozen=True)
-class StoredCodes:
-    """Reads a layer's codes from the store."""
-
-    plan: Plan
-    store: Store
-    key: str
-    device: str
-
-    def entry(self, part: str) -> tuple[str, str]:
-        return "codes", f"{self.key}-{self.plan.architecture.parts.index(part)}"
-
-    def has(self, part: str) -> bool:
-        return self.store.path(*self.entry(part)).exists()
-
-    def save(self, part: str, compute: Callable[[], dict[str, Codes]]) -> None:
-        def write(folder: Path) -> None:
-            tensors = {
-                f"{layer}.{field}": getattr(codes, field).contiguous()
-                for layer, codes in compute().items()
-                for field in ("values", "scales", "zeros")
-                if getattr(codes, field) is not None
-            }
-            save_file(tensors, folder / "codes.safetensors")
-
-        self.store.folder(*self.entry(part), write)
-
-    def __call__(self, layer: str) -> Codes:
-        layer = EMBEDDING if layer == HEAD and self.plan.shares_head else layer
-        format = self.plan.schemes[layer].weights
-        assert format is not None
-        path = self.store.path(*self.entry(".".join(layer.split(".")[:3]))) / "codes.safetensors"
-        with safe_open(path, "pt", self.device) as file:
-            zeros = file.get_tensor(f"{layer}.zeros") if f"{layer}.zeros" in file.keys() else None  # noqa: SIM118
-            return Codes(format, file.get_tensor(f"{layer}.values"), file.get_tensor(f"{layer}.scales"), zeros)
+from workbench.recipe import EMBEDDING, HEAD
 
 
 @torch.no_grad()
-def quantize(checkpoint: Checkpoint, jobs: list[StoredCodes], calibration: np.ndarray | None, description: str) -> None:
-    """Fill the store with whatever the jobs still lack. They all use the calibration windows, or there are none."""
-    parts = checkpoint.architecture.parts
-    jobs = [job for job in jobs if not all(map(job.has, parts))]
-    if not jobs:
-        return
-    source, walk = FloatLayers(checkpoint, jobs[0].device), None
-    for part in track(parts, description, "block"):
-        if calibration is None or part == EMBEDDING:
-            for job in jobs:
-                job.save(part, partial(_round_without_data, source, job.plan, part))
-            continue
-        if walk is None:
-            prepared = [PreparedLayers(checkpoint, job.device, job.plan, job) for job in jobs]
-            walk = Calibration(source, prepared, torch.from_numpy(calibration))
+def round_without_data(source: FloatLayers, job: StoredCodes, description: str) -> None:
+    for part in track(source.architecture.parts, description, "block"):
+        job.save(part, partial(_round_part, source, job.plan, part))
+
+
+@torch.no_grad()
+def calibrate(
+    source: FloatLayers,
+    jobs: list[StoredCodes],
+    tokens: Tensor,
+    importance: Mapping[str, Tensor] | None,
+    description: str,
+) -> None:
+    """Fill the store with whatever the GPTQ jobs still lack."""
+    streams = []
+    for job in jobs:
+        options = job.plan.recipe.rounding
+        assert isinstance(options, GPTQ)
+        job.save(EMBEDDING, partial(_round_part, source, job.plan, EMBEDDING))
+        prepared = PreparedLayers(source, job.plan, job)
+        streams.append(QuantizedStream(source, prepared, tokens, options, importance if options.loss_aware else None))
+    walk = Calibration(source, streams, tokens)
+    for part in track(source.architecture.parts[1:], description, "block"):
         results = walk.head() if part == HEAD else walk.block(part, [job if job.has(part) else None for job in jobs])
         for job, codes in zip(jobs, results, strict=True):
             job.save(part, codes.copy)
 
 
-def _round_without_data(source: FloatLayers, plan: Plan, part: str) -> dict[str, Codes]:
+class _Merged(Derived):
+    """The float weights that would compute what the codes and their adapters do."""
+
+    def __init__(self, adapted: PreparedLayers) -> None:
+        super().__init__(adapted)
+        self.adapted = adapted
+
+    def weight(self, name: str) -> Tensor:
+        adapted = self.adapted
+        weight = adapted.codes(name).dequantize() if adapted.plan.schemes[name].weights else adapted.weight(name)
+        if f"{name}.A" in adapted.adapters:
+            return torch.addmm(weight, adapted.adapters[f"{name}.B"], adapted.adapters[f"{name}.A"])
+        return weight
+
+
+@torch.no_grad()
+def merge(adapted: PreparedLayers, job: StoredCodes, tokens: Tensor, description: str) -> None:
+    """Move the adapters into the codes, by GPTQ on the scales that they have.
+
+    Most of an adapter is smaller than half a step, so rounding to nearest would erase it, and new scales would
+    round every weight a second time.
+    """
+    source, grids = _Merged(adapted), adapted.codes
+    walk = Calibration(source, [QuantizedStream(source, adapted, tokens, GPTQ(refit=0), grids=grids)], tokens)
+    for block in track(source.architecture.blocks, description, "block"):
+        job.save(block, walk.block(block, [job if job.has(block) else None])[0].copy)
+    job.fill(grids)
+
+
+def released_codes(checkpoint: Checkpoint, plan: Plan, layer: str) -> Codes:
+    format = plan.schemes[layer].weights
+    assert format is not None
+    return Codes(
+        format, checkpoint.tensor(f"{layer}.weight").to(torch.int8), checkpoint.tensor(f"{layer}.scales"), None
+    )
+
+
+def _round_part(source: FloatLayers, plan: Plan, part: str) -> dict[str, Codes]:
     rounding, codes = plan.recipe.rounding, {}
     iterations = 0 if isinstance(rounding, Nearest) else (rounding if isinstance(rounding, HQQ) else HQQ()).iterations
     for layer in plan.own_codes(part):

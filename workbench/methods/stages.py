@@ -1,115 +1,86 @@
-"""The float, prepare and convert stages: three ways to run the same weights in PyTorch."""
+"""The prepare and convert stages: two ways to run the same codes in PyTorch."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
-from workbench.formats import Format, Int
-from workbench.methods.codes import Codes, centred, grouped, nearest_levels, round_activations
-from workbench.model.checkpoint import Checkpoint
-from workbench.model.decoder import RMSNorm
+from workbench.formats import NF4, Format, Int
+from workbench.methods.codes import NF4_LEVELS, Codes, centred, grouped, nearest_levels
+from workbench.methods.layers import Adapted, Derived, FloatLayers, Linear, RoundTokens, Table, straight_through
+from workbench.model.architecture import Site
 from workbench.model.plan import Plan
 from workbench.quiet import quiet_imports
 
 
-class Linear(nn.Module):
-    """A linear layer that may round its input. Gradients pass straight through the rounding."""
-
-    def __init__(self, weight: Tensor, bias: Tensor | None, activations: Format | None = None) -> None:
-        super().__init__()
-        self.weight = nn.Parameter(weight, requires_grad=type(weight) is Tensor)
-        self.bias = None if bias is None else nn.Parameter(bias)
-        self.activations = activations
-
-    def effective_weight(self) -> Tensor:
-        return self.weight
-
-    def forward(self, x: Tensor) -> Tensor:
-        if self.activations:
-            x = _straight_through(x, round_activations(x.detach(), self.activations))
-        return F.linear(x, self.effective_weight(), self.bias)
-
-
 class FakeQuantizedLinear(Linear):
-    """Trainable float weights that snap to the frozen grid of their codes."""
+    """Float weights that snap to the frozen grid of their codes."""
 
-    def __init__(self, codes: Codes, bias: Tensor | None, activations: Format | None) -> None:
-        super().__init__(codes.dequantize(), bias, activations)
-        self.format = codes.format
-        self.scales = nn.Buffer(codes.scales[..., None])
-        self.zeros = None if codes.zeros is None else nn.Buffer(codes.zeros[..., None].float())
+    def __init__(
+        self, codes: Codes, bias: Tensor | None, activations: Format | None, weight: Tensor | None = None
+    ) -> None:
+        super().__init__(codes.dequantize() if weight is None else weight, bias, activations)
+        self.format, (scales, zeros) = codes.format, codes.grid
+        self.scales, self.zeros = nn.Buffer(scales), None if zeros is None else nn.Buffer(zeros)
 
     def effective_weight(self) -> Tensor:
         levels = nearest_levels(grouped(self.weight.detach(), self.format), self.scales, self.zeros, self.format)
-        return _straight_through(self.weight, centred(levels, self.zeros).mul_(self.scales).flatten(1))
+        return straight_through(self.weight, centred(levels, self.zeros).mul_(self.scales).flatten(1))
 
 
-def _straight_through(x: Tensor, rounded: Tensor) -> Tensor:
-    return rounded + (x - x.detach()) if x.requires_grad and torch.is_grad_enabled() else rounded
+class CacheRounded(Derived):
+    """Float weights, with keys and values rounded as the plan's KV cache holds them."""
+
+    def __init__(self, base: FloatLayers, plan: Plan) -> None:
+        super().__init__(base)
+        self.plan = plan
+
+    def online(self, site: Site) -> nn.Module:
+        cache = self.plan.recipe.kv_cache
+        # The kernel that reads an int8 cache takes int8 queries.
+        if cache and (site in ("keys", "values") or (site == "queries" and cache == Int(8))):
+            return nn.Sequential(super().online(site), RoundTokens(cache))
+        return super().online(site)
 
 
-class FloatLayers:
-    """The source model's layers, read from the checkpoint when they are asked for."""
+class PreparedLayers(CacheRounded):
+    """Fake-quantized and differentiable. `adapters` holds "<layer>.A" and "<layer>.B"."""
 
-    def __init__(self, checkpoint: Checkpoint, device: str) -> None:
-        self.checkpoint, self.architecture, self.device = checkpoint, checkpoint.architecture, device
-
-    def weight(self, name: str) -> Tensor:
-        return self.checkpoint.tensor(f"{name}.weight").to(self.device)
-
-    def bias(self, name: str) -> Tensor | None:
-        has_bias = self.architecture.has_bias(name)
-        return self.checkpoint.tensor(f"{name}.bias").to(self.device) if has_bias else None
-
-    def gain(self, name: str) -> Tensor:
-        return self.weight(name) + self.architecture.norm_offset
-
-    def linear(self, name: str) -> nn.Module:
-        return Linear(self.weight(name), self.bias(name))
-
-    def embedding(self, name: str) -> nn.Module:
-        return nn.Embedding.from_pretrained(self.weight(name))
-
-    def norm(self, name: str) -> nn.Module:
-        return RMSNorm(self.gain(name), self.architecture.norm_eps)
-
-
-class PreparedLayers(FloatLayers):
-    """Fake-quantized and differentiable."""
-
-    def __init__(self, checkpoint: Checkpoint, device: str, plan: Plan, codes: Callable[[str], Codes]) -> None:
-        super().__init__(checkpoint, device)
-        self.plan, self.codes = plan, codes
+    def __init__(
+        self, base: FloatLayers, plan: Plan, codes: Callable[[str], Codes], adapters: Mapping[str, Tensor] | None = None
+    ) -> None:
+        super().__init__(base, plan)
+        self.codes, self.adapters = codes, adapters or {}
 
     def linear(self, name: str) -> nn.Module:
         weights, activations = self.plan.schemes[name]
-        if weights is None:
-            return Linear(self.weight(name), self.bias(name), activations)
-        return self.quantized_linear(self.codes(name), self.bias(name), activations)
+        layer = self.quantized_linear(name) if weights else Linear(self.weight(name), self.bias(name), activations)
+        if f"{name}.A" in self.adapters:
+            return Adapted(layer, self.adapters[f"{name}.A"], self.adapters[f"{name}.B"])
+        return layer
 
-    def quantized_linear(self, codes: Codes, bias: Tensor | None, activations: Format | None) -> nn.Module:
-        return FakeQuantizedLinear(codes, bias, activations)
+    def quantized_linear(self, name: str) -> nn.Module:
+        return FakeQuantizedLinear(self.codes(name), self.bias(name), self.plan.schemes[name].activations)
 
     def embedding(self, name: str) -> nn.Module:
-        if self.plan.schemes[name].weights is None:
-            return super().embedding(name)
-        return nn.Embedding.from_pretrained(self.codes(name).dequantize())
+        return Table(self.codes(name).dequantize() if self.plan.schemes[name].weights else self.weight(name))
 
 
 class ConvertedLayers(PreparedLayers):
     """torchao's own quantized tensors, holding our codes."""
 
-    def quantized_linear(self, codes: Codes, bias: Tensor | None, activations: Format | None) -> nn.Module:
-        in_torchao = isinstance(codes.format, Int) and isinstance(activations, Int)
-        return Linear(torchao_tensor(codes, in_torchao), bias, None if in_torchao else activations)
+    def quantized_linear(self, name: str) -> nn.Module:
+        codes, activations = self.codes(name), self.plan.schemes[name].activations
+        in_torchao = isinstance(codes.format, Int) and activations == Int(8)
+        return Linear(torchao_tensor(codes, in_torchao), self.bias(name), None if in_torchao else activations)
 
 
 def torchao_tensor(codes: Codes, int8_activations: bool) -> Tensor:
     with quiet_imports():
         from torchao.quantization import Float8Tensor, IntxUnpackedToInt8Tensor
 
+    if isinstance(codes.format, NF4):
+        return _nf4_tensor(codes, codes.format)
     block = [1, codes.format.group or codes.values.shape[1]]
     if not isinstance(codes.format, Int):
         return Float8Tensor(codes.values, codes.scales, block_size=block, dtype=torch.float32)
@@ -117,3 +88,14 @@ def torchao_tensor(codes: Codes, int8_activations: bool) -> Tensor:
     dtype = getattr(torch, f"int{codes.format.bits}")
     activations = "int8_asym_per_token" if int8_activations else None
     return IntxUnpackedToInt8Tensor(codes.values, codes.scales, zeros, dtype, tuple(block), torch.float32, activations)
+
+
+def _nf4_tensor(codes: Codes, format: NF4) -> Tensor:
+    from torchao.quantization.quantize_.workflows.nf4.nf4_tensor import NF4Tensor, SubclassTensorArgs
+
+    values, nested = codes.values, codes.nested
+    layout = SubclassTensorArgs(values.shape, values.stride(), 0, torch.float32, values.device, False)
+    indices = values.flatten().view(torch.uint8)
+    sizes = format.group, codes.scales.numel(), format.scale_run(*values.shape)
+    scales = nested["scale_codes"], nested["factors"], nested["mean"]
+    return NF4Tensor(layout, *sizes, *scales, indices[0::2] << 4 | indices[1::2], NF4_LEVELS.to(values.device))

@@ -5,6 +5,11 @@ from typing import Literal
 from workbench.recipe import EMBEDDING, HEAD
 from workbench.values import Value
 
+# The places in the decoder where activations can be changed at run time.
+Site = Literal[
+    "embedding_output", "attention_input", "queries", "keys", "values", "mlp_input", "down_input", "head_input"
+]
+
 
 class AttentionKind(Value):
     """What layers of one kind share: how far back they see, and their rotary frequencies."""
@@ -82,7 +87,20 @@ class Architecture(Value):
         biases = {f"{name}.bias": rows for name, (rows, _) in self.matrices(part).items() if self.has_bias(name)}
         return {f"{part}.{name}.weight": size for name, size in norms.items()} | biases
 
+    def input_norm(self, layer: str) -> str | None:
+        """The norm whose output this linear layer reads, if it reads one."""
+        block, projection = part_of(layer), layer.rpartition(".")[2]
+        if projection in ("q_proj", "k_proj", "v_proj"):
+            return f"{block}.input_layernorm"
+        if projection in ("gate_proj", "up_proj"):
+            return f"{block}.{'pre_feedforward' if self.sandwich_norms else 'post_attention'}_layernorm"
+        return "model.norm" if layer == HEAD else None
+
     def has_bias(self, layer: str) -> bool:
         if layer in (EMBEDDING, HEAD):
             return False
         return self.mlp_bias if ".mlp." in layer else self.output_bias if layer.endswith("o_proj") else self.qkv_bias
+
+
+def part_of(layer: str) -> str:
+    return ".".join(layer.split(".")[:3])

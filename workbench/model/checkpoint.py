@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import re
 import shutil
 from functools import cached_property
@@ -14,8 +13,10 @@ from safetensors import SafetensorError, safe_open
 from workbench.errors import UserError, first_line
 from workbench.model.architecture import Architecture
 from workbench.model.families import check_supported, read_architecture
+from workbench.model.plan import Released
 from workbench.recipe import EMBEDDING, HEAD
 from workbench.store import Store, digest, version_of
+from workbench.values import read_json
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -43,8 +44,11 @@ class Checkpoint:
         local = Path(source).expanduser()
         self.folder = local.resolve() if local.is_dir() else _download(self.name, CONFIG)
         self.label = self.folder.name if local.is_dir() else self.name  # reports travel, so they hold no paths
+        if local.is_dir() and any(local.glob("consolidated.*.pth")) and not any(local.glob("model*.safetensors")):
+            self.folder = _translate_meta(self.folder, store)
+        self.released = _read_release(self.folder / "released.json")
         self.revision = None if local.is_dir() else self.folder.name
-        self._config = _read_json(self.folder / CONFIG)
+        self._config = read_json(self.folder / CONFIG)
         check_supported(self._config)
         key = digest(self._config, version_of(".model", "transformers"))
         described = store.json("architectures", key, lambda: read_architecture(self._config).model_dump())
@@ -72,7 +76,7 @@ class Checkpoint:
                 "load them with transformers, and save them again with save_pretrained()."
             )
         found: dict[str, tuple[tuple[int, ...], str]] = {}
-        for shard in ["model.safetensors"] if single else sorted(set(_read_json(index)["weight_map"].values())):
+        for shard in ["model.safetensors"] if single else sorted(set(read_json(index)["weight_map"].values())):
             try:
                 with safe_open(self.folder / shard, "numpy") as file:
                     self._stamps[self.folder / shard] = _stamp(self.folder / shard)
@@ -81,7 +85,8 @@ class Checkpoint:
                             name = re.sub(r"^language_model\.|(?<=^model\.)language_model\.", "", stored)
                             self._locations[name] = (self.folder / shard, stored)
                             header = file.get_slice(stored)
-                            found[name] = (tuple(header.get_shape()), header.get_dtype())
+                            if not (self.released and name.endswith((".scales", ".A", ".B"))):
+                                found[name] = (tuple(header.get_shape()), header.get_dtype())
             except (OSError, SafetensorError) as error:
                 raise UserError(
                     f"{self.folder / shard} is missing, cut short or a Git LFS pointer ({first_line(error)}). "
@@ -105,9 +110,11 @@ class Checkpoint:
                     f"The weights of {self.name} do not match its config.json: {name} is {shape or 'missing'}, "
                     f"and should be {expected.get(name, 'absent')}. Use the files of one causal language model."
                 )
-            if dtype not in _FLOAT_BITS:
+            if dtype not in _FLOAT_BITS and not (
+                self.released and name.removesuffix(".weight") in self.released.formats
+            ):
                 raise UserError(f"{name} is stored as {dtype}. Use an fp32, fp16 or bf16 checkpoint.")
-        return _FLOAT_BITS[found[embedding][1]]
+        return _FLOAT_BITS[found["model.norm.weight" if self.released else embedding][1]]
 
     def tensor(self, name: str) -> Tensor:
         """One tensor in fp32, by its name in a text-only Hugging Face model."""
@@ -132,7 +139,7 @@ class Checkpoint:
     def special_tokens(self) -> dict[str, Any]:
         """The start token and every end token, wherever the checkpoint declares them."""
         generation = self.folder / "generation_config.json"
-        configs = [_read_json(generation) if generation.exists() else {}, self._config]
+        configs = [read_json(generation) if generation.exists() else {}, self._config]
         configs.append(self._config.get("text_config") or {})
         starts = [config["bos_token_id"] for config in configs if config.get("bos_token_id") is not None]
         ends = [config["eos_token_id"] for config in configs if config.get("eos_token_id") is not None]
@@ -144,10 +151,10 @@ class Checkpoint:
     def _tokenizer_eos(self) -> int | None:
         """From the files where they say it, which spares the import of transformers."""
         settings, vocabulary = self.folder / "tokenizer_config.json", self.folder / "tokenizer.json"
-        token = _read_json(settings).get("eos_token") if settings.exists() else None
+        token = read_json(settings).get("eos_token") if settings.exists() else None
         if not isinstance(token, str) or not vocabulary.exists():
             return self.tokenizer.eos_token_id
-        added = _read_json(vocabulary).get("added_tokens", [])
+        added = read_json(vocabulary).get("added_tokens", [])
         return next((entry["id"] for entry in added if entry["content"] == token), None)
 
     def save_tokenizer(self, folder: Path) -> None:
@@ -168,16 +175,32 @@ def load_tokenizer(folder: Path) -> Any:
         raise UserError(f"Cannot load the tokenizer in {folder}: {first_line(error)}. Download it again.") from None
 
 
+def _translate_meta(folder: Path, store: Store) -> Path:
+    """The same model in Hugging Face's layout, in the store."""
+    weights, *more = sorted(folder.glob("consolidated.*.pth"))
+    if more:
+        raise UserError(f"{folder} is split for several GPUs. Use the model's Hugging Face layout.")
+    files = weights, folder / "params.json", folder / "tokenizer.model"
+    for missing in (file for file in files if not file.is_file()):
+        raise UserError(f"{folder} has no {missing.name}. Put Meta's file there.")
+    is_chat = "instruct" in str(folder).lower().rpartition("llama")[2]  # nothing in the files says
+
+    def write(out: Path) -> None:
+        from workbench.model.meta import translate
+
+        translate(*files, is_chat, out)
+
+    key = digest([store.file_hash(file) for file in files], is_chat, version_of(".model.meta", "transformers"))
+    return store.folder("translations", key, write)
+
+
+def _read_release(path: Path) -> Released | None:
+    return Released(**read_json(path)) if path.exists() else None
+
+
 def _stamp(path: Path) -> tuple[int, int]:
     stat = path.stat()
     return stat.st_size, stat.st_mtime_ns
-
-
-def _read_json(path: Path) -> dict[str, Any]:
-    try:
-        return dict(json.loads(path.read_text(encoding="utf-8-sig")))
-    except (OSError, ValueError, TypeError) as error:
-        raise UserError(f"Cannot read {path}: {first_line(error)}. Use a folder from save_pretrained().") from None
 
 
 def _download(repository: str, *files: str, revision: str | None = None) -> Path:

@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from workbench.model.architecture import Architecture, AttentionKind
+from workbench.model.architecture import Architecture, AttentionKind, Site
 from workbench.model.caches import Cache, NoCache
 from workbench.recipe import EMBEDDING, HEAD
 
@@ -22,12 +22,15 @@ class Layers(Protocol):
     def linear(self, name: str) -> nn.Module: ...
     def embedding(self, name: str) -> nn.Module: ...
     def norm(self, name: str) -> nn.Module: ...
+    def online(self, site: Site) -> nn.Module:
+        """What is done to the activations at a site: a rotation, rounding for the KV cache, or nothing."""
+        ...
 
 
 class RMSNorm(nn.Module):
     def __init__(self, gain: Tensor, eps: float) -> None:
         super().__init__()
-        self.weight, self.eps = nn.Parameter(gain), eps
+        self.weight, self.eps = nn.Parameter(gain, requires_grad=False), eps
 
     def forward(self, x: Tensor) -> Tensor:
         return F.rms_norm(x, self.weight.shape, self.weight, self.eps)
@@ -61,6 +64,7 @@ class Attention(nn.Module):
         self.q_norm, self.k_norm = (
             layers.norm(f"{name}.{p}_norm") if architecture.qk_norm else nn.Identity() for p in "qk"
         )
+        self.queries, self.keys, self.values = layers.online("queries"), layers.online("keys"), layers.online("values")
 
     def mix(self, x: Tensor, rope: Rope, cache: Cache) -> Tensor:
         """Everything up to the output projection: [B, T, D] to [B, T, H * E]."""
@@ -68,7 +72,8 @@ class Attention(nn.Module):
         queries = rope(self.q_norm(self.q_proj(x).view(batch, -1, a.heads, a.head_dim)))
         keys = rope(self.k_norm(self.k_proj(x).view(batch, -1, a.kv_heads, a.head_dim)))
         values = self.v_proj(x).view(batch, -1, a.kv_heads, a.head_dim)
-        return cache.attend(queries, keys, values, a.attention_scale).reshape(batch, -1, a.heads * a.head_dim)
+        mixed = cache.attend(self.queries(queries), self.keys(keys), self.values(values), a.attention_scale)
+        return mixed.reshape(batch, -1, a.heads * a.head_dim)
 
 
 class MLP(nn.Module):
@@ -78,10 +83,11 @@ class MLP(nn.Module):
             layers.linear(f"{name}.{p}_proj") for p in ("gate", "up", "down")
         )
         self.activation: nn.Module = nn.SiLU() if architecture.activation == "silu" else nn.GELU("tanh")
+        self.down_input = layers.online("down_input")
 
     def expand(self, x: Tensor) -> Tensor:
         """Everything up to the down projection."""
-        return self.activation(self.gate_proj(x)) * self.up_proj(x)
+        return self.down_input(self.activation(self.gate_proj(x)) * self.up_proj(x))
 
 
 class Step(NamedTuple):
@@ -89,6 +95,7 @@ class Step(NamedTuple):
 
     linears: tuple[str, ...]
     input: Tensor
+    residual: Tensor | None = None  # what their output is added to, where no norm comes between
 
 
 class Block(nn.Module):
@@ -100,6 +107,7 @@ class Block(nn.Module):
         self.self_attn = Attention(architecture, f"{name}.self_attn", layers)
         self.post_attention_layernorm = layers.norm(f"{name}.post_attention_layernorm")
         self.mlp = MLP(architecture, f"{name}.mlp", layers)
+        self.attention_input, self.mlp_input = layers.online("attention_input"), layers.online("mlp_input")
         if self.sandwich:
             self.pre_feedforward_layernorm = layers.norm(f"{name}.pre_feedforward_layernorm")
             self.post_feedforward_layernorm = layers.norm(f"{name}.post_feedforward_layernorm")
@@ -115,19 +123,19 @@ class Block(nn.Module):
         cache = cache or NoCache(self.kind.window)
         rope = rope or Rope.at(cache.start + torch.arange(x.shape[1], device=x.device), self.kind)
 
-        branch = self.input_layernorm(x)
+        branch = self.attention_input(self.input_layernorm(x))
         yield Step(("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"), branch)
         branch = self.self_attn.mix(branch, rope, cache)
         if last_only:
             x, branch = x[:, -1].unsqueeze(1), branch[:, -1].unsqueeze(1)
-        yield Step(("self_attn.o_proj",), branch)
+        yield Step(("self_attn.o_proj",), branch, None if self.sandwich else x)
         branch = self.self_attn.o_proj(branch)
         x = x + scaled(self.post_attention_layernorm(branch) if self.sandwich else branch, self.residual_scale)
 
-        branch = self.pre_feedforward_layernorm(x) if self.sandwich else self.post_attention_layernorm(x)
+        branch = self.mlp_input((self.pre_feedforward_layernorm if self.sandwich else self.post_attention_layernorm)(x))
         yield Step(("mlp.gate_proj", "mlp.up_proj"), branch)
         branch = self.mlp.expand(branch)
-        yield Step(("mlp.down_proj",), branch)
+        yield Step(("mlp.down_proj",), branch, None if self.sandwich else x)
         branch = self.mlp.down_proj(branch)
         yield Step(
             (), x + scaled(self.post_feedforward_layernorm(branch) if self.sandwich else branch, self.residual_scale)
@@ -145,9 +153,10 @@ class Embed(nn.Module):
     def __init__(self, architecture: Architecture, layers: Layers) -> None:
         super().__init__()
         self.embed_tokens, self.scale = layers.embedding(EMBEDDING), architecture.embedding_scale
+        self.output = layers.online("embedding_output")
 
     def forward(self, tokens: Tensor) -> Tensor:
-        return scaled(self.embed_tokens(tokens), self.scale)
+        return scaled(self.output(self.embed_tokens(tokens)), self.scale)
 
 
 class Head(nn.Module):
@@ -156,9 +165,10 @@ class Head(nn.Module):
     def __init__(self, architecture: Architecture, layers: Layers) -> None:
         super().__init__()
         self.norm, self.lm_head, self.scale = layers.norm("model.norm"), layers.linear(HEAD), architecture.logit_scale
+        self.input = layers.online("head_input")
 
     def forward(self, x: Tensor) -> Tensor:
-        return scaled(self.lm_head(self.norm(x)), self.scale)
+        return scaled(self.lm_head(self.input(self.norm(x))), self.scale)
 
 
 class Decoder(nn.Module):

@@ -1,37 +1,132 @@
-"""A recipe laid over an architecture: the formats of every layer, and what they weigh."""
+"""A recipe laid over an architecture: the formats of every layer, what is added to them, and what it all weighs."""
+
+from collections.abc import Mapping
+from pathlib import Path
 
 from workbench.errors import UserError
-from workbench.formats import spell_format
-from workbench.model.architecture import Architecture
-from workbench.recipe import EMBEDDING, GPTQ, HEAD, Nearest, Recipe, matches
+from workbench.formats import NF4, Format, FormatOrFloat, Int, spell_format
+from workbench.model.architecture import Architecture, Site
+from workbench.model.peft import adapter_ranks
+from workbench.options import PEFT, Nearest, OnlineHadamard, QLoRA, QuaRot, SpinQuant
+from workbench.recipe import EMBEDDING, HEAD, Recipe, Scheme, matches
+from workbench.values import Value
+
+_ONLINE_BLOCK = 64  # larger blocks cost more at run time, and gain little at int8
+
+
+class Released(Value):
+    """What a checkpoint that is already quantized holds."""
+
+    formats: dict[str, FormatOrFloat]
+    hadamards: dict[Site, int]
+    ranks: dict[str, int]
+    note: str
+
+    def scheme(self, layer: str) -> Scheme:
+        weights = self.formats.get(layer)
+        return Scheme(weights, Int(8) if weights and layer != EMBEDDING else None)
 
 
 class Plan:
-    """Creating one is the check that the recipe fits the model."""
+    """Creating one is the check that the recipe fits the model. `chosen` are the formats that a size budget gave."""
 
-    def __init__(self, recipe: Recipe, architecture: Architecture) -> None:
-        self.recipe, self.architecture = recipe, architecture
+    def __init__(
+        self,
+        recipe: Recipe,
+        architecture: Architecture,
+        chosen: Mapping[str, Format] | None = None,
+        released: Released | None = None,
+    ) -> None:
+        self.recipe, self.architecture, self.chosen, self.released = recipe, architecture, chosen, released
         self.shapes = architecture.matrices()
-        self.schemes = {layer: recipe.scheme(layer) for layer in self.shapes}
-        for pattern, _ in recipe.overrides:
+        self.schemes = {layer: (released or recipe).scheme(layer) for layer in self.shapes}
+        self.schemes |= {layer: self.schemes[layer]._replace(weights=each) for layer, each in (chosen or {}).items()}
+        self._check_formats()
+        self._check_methods()
+        self.rotations, self.omitted_rotations = self._choose_rotations()
+        self.hadamards = released.hadamards if released else self._hadamard_blocks()
+        self.ranks = released.ranks if released else self._adapter_ranks()  # before any merging
+
+    def _check_formats(self) -> None:
+        for pattern, _ in self.recipe.overrides:
             if not any(matches(pattern, layer) for layer in self.shapes):
                 raise UserError(
                     f"The override {pattern!r} matches no layer. Use parts of a name such as "
-                    f"'{architecture.blocks[-1]}.mlp.down_proj', with * as a wildcard."
+                    f"'{self.architecture.blocks[-1]}.mlp.down_proj', with * as a wildcard."
                 )
-        if recipe.rounding != Nearest() and not any(weights for weights, _ in self.schemes.values()):
-            raise UserError(
-                f"There are no weights for {recipe.rounding.method} to round. Set `weights`, or a `preset`."
-            )
         for layer, (weights, _) in self.schemes.items():
             if weights and weights.group and self.shapes[layer][1] % weights.group:
                 widths = {self.shapes[name][1] for name, scheme in self.schemes.items() if scheme.weights == weights}
                 fitting = [str(size) for size in (16, 32, 64, 128, 256) if not any(width % size for width in widths)]
+                remedies = [f"a group of {' or '.join(fitting)}"] if fitting else []
+                remedies += ["no group, for one scale per channel"] if isinstance(weights, Int) else ["another format"]
                 raise UserError(
-                    f"A group of {weights.group} does not divide the {self.shapes[layer][1]} inputs of {layer}. Use "
-                    + (f"a group of {' or '.join(fitting)}, or " if fitting else "")
-                    + "no group, for one scale per channel."
+                    f"A group of {weights.group} does not divide the {self.shapes[layer][1]} inputs of {layer}. "
+                    f"Use {', or '.join(remedies)}."
                 )
+
+    def _check_methods(self) -> None:
+        recipe, formats = self.recipe, {weights for weights, _ in self.schemes.values() if weights}
+        if recipe.checkpoint and recipe != Recipe(checkpoint=recipe.checkpoint):
+            raise UserError("A released checkpoint is used as it is. Leave out the recipe's other options.")
+        if recipe.rounding != Nearest() and not formats:
+            raise UserError(
+                f"There are no weights for {recipe.rounding.method} to round. Set `weights`, or a `preset`."
+            )
+        if recipe.rounding != Nearest() and any(isinstance(each, NF4) for each in formats):
+            raise UserError(f"NF4 is rounded to nearest. Leave out {recipe.rounding.method}, or use integer weights.")
+        if isinstance(recipe.adapter, PEFT) and (recipe.rotation or recipe.scaling):
+            raise UserError("PEFT adapters fit the weights as they were. Leave out `rotation` and `scaling`.")
+        if recipe.adapter and recipe.adapter.merge and not formats:
+            raise UserError("Adapters are merged into quantized weights. Set `weights`, or leave out `merge`.")
+        if isinstance(recipe.adapter, QLoRA) and recipe.adapter.qat_steps and not formats:
+            raise UserError("There are no quantized weights for QAT to train. Set `weights`, or a `preset`.")
+        if not self.is_quantized and (self.learns_rotation or (isinstance(recipe.adapter, QLoRA) and not self.data)):
+            raise UserError("Nothing is quantized, so training has no error to reduce. Set `weights`, or a `preset`.")
+
+    def _choose_rotations(self) -> tuple[list[str], dict[str, str]]:
+        """The fused and online rotations to apply, and the reason for each one that is asked for and left out."""
+        rotation, architecture = self.recipe.rotation, self.architecture
+        if not isinstance(rotation, SpinQuant | QuaRot):
+            return ["R2"] if rotation else [], {}
+        obstacles = {
+            "R1": architecture.sandwich_norms and "the norms after each branch would change the model",
+            "R3": not self.recipe.kv_cache and "it serves only a quantized KV cache",
+            "R4": architecture.mlp_width % 2 == 1 and "the MLP's width is odd",
+        }
+        omitted = {name: reason for name, reason in obstacles.items() if reason and name in rotation.use}
+        return sorted(set(rotation.use) - omitted.keys()), omitted
+
+    def _hadamard_blocks(self) -> dict[Site, int]:
+        """The size of the blocks of each online transform: a power of two that divides the width there."""
+        a, is_online = self.architecture, isinstance(self.recipe.rotation, OnlineHadamard)
+        widths: dict[Site, int] = {}
+        if "R3" in self.rotations or (is_online and self.recipe.kv_cache):
+            widths |= {"queries": a.head_dim, "keys": a.head_dim}
+        if "R4" in self.rotations or is_online:
+            widths["down_input"] = a.mlp_width
+        if is_online:
+            widths |= {"embedding_output": a.width, "attention_input": a.width}
+            widths |= {"mlp_input": a.width, "head_input": a.width}
+        blocks = {site: min(n & -n, _ONLINE_BLOCK) if is_online else n & -n for site, n in widths.items()}
+        return {site: block for site, block in blocks.items() if block > 1}
+
+    def _adapter_ranks(self) -> dict[str, int]:
+        adapter = self.recipe.adapter
+        if isinstance(adapter, PEFT):
+            return adapter_ranks(Path(adapter.folder).expanduser(), self.architecture)
+        return {layer: adapter.rank for layer in self.shapes if layer not in (EMBEDDING, HEAD)} if adapter else {}
+
+    @property
+    def adapters(self) -> dict[str, int]:
+        """The ranks of the adapters that stay beside their layers. One beside float weights is never merged."""
+        merge = self.recipe.adapter and self.recipe.adapter.merge
+        return {layer: rank for layer, rank in self.ranks.items() if not (merge and self.schemes[layer].weights)}
+
+    @property
+    def has_bridge(self) -> bool:
+        """R1 cannot fold the final norm into a tied head, so a [D, D] matrix before the head applies it."""
+        return "R1" in self.rotations and self.architecture.tied
 
     @property
     def shares_head(self) -> bool:
@@ -45,20 +140,41 @@ class Plan:
 
     @property
     def is_quantized(self) -> bool:
-        return any(any(scheme) for scheme in self.schemes.values())
+        return any(any(scheme) for scheme in self.schemes.values()) or bool(self.recipe.kv_cache)
 
     @property
-    def needs_calibration(self) -> bool:
-        return isinstance(self.recipe.rounding, GPTQ)
+    def is_source(self) -> bool:
+        """Whether every stage is the source model itself."""
+        return not (self.is_quantized or self.recipe.rotation or self.recipe.scaling or self.ranks)
+
+    @property
+    def learns_rotation(self) -> bool:
+        rotation = self.recipe.rotation
+        return isinstance(rotation, SpinQuant) and rotation.steps > 0 and bool({"R1", "R2"} & set(self.rotations))
+
+    @property
+    def data(self) -> str | None:
+        """The text that the recipe is fine-tuned on."""
+        return self.recipe.adapter.data if isinstance(self.recipe.adapter, QLoRA) else None
+
+    @property
+    def merges(self) -> bool:
+        return self.adapters != self.ranks
 
     def describe(self) -> dict[str, object]:
-        """Everything that decides the codes, as JSON."""
+        """The formats, as JSON."""
         schemes = {layer: [spell_format(each) for each in scheme] for layer, scheme in self.schemes.items()}
-        return {"schemes": schemes, "rounding": self.recipe.rounding.model_dump()}
+        return {"schemes": schemes, "kv_cache": spell_format(self.recipe.kv_cache)}
+
+    @property
+    def added_floats(self) -> int:
+        """The values in adapters and in the bridge."""
+        in_adapters = sum(rank * sum(self.shapes[layer]) for layer, rank in self.adapters.items())
+        return in_adapters + (self.architecture.width**2 if self.has_bridge else 0)
 
     def stored_bits(self, float_bits: int) -> int:
-        """The size of all tensors, with those left in float at `float_bits`."""
-        total = sum(self.architecture.vectors().values()) * float_bits
+        """The size of all tensors, with the source's float ones at `float_bits` and those we add in fp32."""
+        total = sum(self.architecture.vectors().values()) * float_bits + 32 * self.added_floats
         for layer, (rows, columns) in self.shapes.items():
             if not (layer == HEAD and self.shares_head):
                 weights = self.schemes[layer].weights

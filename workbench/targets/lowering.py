@@ -13,44 +13,49 @@ from torch import Tensor
 
 from workbench.formats import spell_format
 from workbench.methods.codes import Codes, storable
-from workbench.methods.quantize import StoredCodes
-from workbench.methods.stages import FloatLayers
+from workbench.methods.stages import PreparedLayers
 from workbench.model.architecture import Architecture
-from workbench.model.checkpoint import Checkpoint
 from workbench.model.plan import Plan
 from workbench.recipe import EMBEDDING, HEAD
-from workbench.store import digest
+from workbench.store import Store, digest
 from workbench.targets.folder import PROGRAM, WEIGHTS, lowering_version
 from workbench.targets.internals import Constant, Linker, Template, save_template
 from workbench.targets.kernels import load_kernels
-from workbench.targets.pieces import Piece, Weights, build_piece, example_inputs, fuse, packed_values
+from workbench.targets.layers import BRIDGE, Weights, fuse, packed_values
+from workbench.targets.pieces import Piece, build_piece, example_inputs
 from workbench.targets.xnnpack import Lengths
 
 
 def write_program(
-    checkpoint: Checkpoint, codes: StoredCodes, lengths: Lengths, special_tokens: dict[str, Any], folder: Path
+    layers: PreparedLayers, store: Store, lengths: Lengths, special_tokens: dict[str, Any], folder: Path
 ) -> Iterator[dict[str, Any]]:
     """Yields after each part what the manifest says about the program so far."""
-    plan, linker, load = codes.plan, Linker(), cache(Template.load)
+    plan, linker, load = layers.plan, Linker(), cache(Template.load)
     layout: dict[str, Any] = {"first_instructions": {}}
     for part in plan.architecture.parts:
         key = _graph_key(plan, part, lengths)
-        template = load(codes.store.folder("templates", key, partial(_lower, plan, part, lengths)))
+        template = load(store.folder("templates", key, partial(_lower, plan, part, lengths)))
         layout["first_instructions"][part] = linker.instruction_count
-        linker.append(template, _constants(part, part_weights(checkpoint, codes, part)))
+        linker.append(template, _constants(part, part_weights(layers, part)))
         if part == HEAD:
             linker.write(folder / PROGRAM, folder / WEIGHTS, _runner_metadata(plan, lengths, special_tokens))
         yield layout | {"cpu_operators": linker.cpu_operators()}
 
 
-def part_weights(checkpoint: Checkpoint, codes: StoredCodes, part: str) -> Weights:
-    source, architecture = FloatLayers(checkpoint, "cpu"), checkpoint.architecture
+def part_weights(layers: PreparedLayers, part: str) -> Weights:
+    plan, architecture = layers.plan, layers.architecture
     weights: dict[str, Tensor | Codes] = {}
     for layer in architecture.matrices(part):
-        weights[f"{layer}.weight"] = codes(layer) if codes.plan.schemes[layer].weights else source.weight(layer)
+        weights[f"{layer}.weight"] = layers.codes(layer) if plan.schemes[layer].weights else layers.weight(layer)
+        if layer in plan.adapters:
+            weights |= {name: layers.adapters[name] for name in (f"{layer}.A", f"{layer}.B")}
     for name in architecture.vectors(part):
         layer, _, role = name.rpartition(".")
-        weights[name] = source.gain(layer) if role == "weight" else checkpoint.tensor(name)
+        vector = layers.gain(layer) if role == "weight" else layers.bias(layer)
+        assert vector is not None
+        weights[name] = vector
+    if part == HEAD and (bridge := layers.bridge()) is not None:
+        weights[BRIDGE] = bridge
     return fuse(weights)
 
 
@@ -66,7 +71,7 @@ def trace(piece: Piece, architecture: Architecture, lengths: Lengths) -> torch.e
 def _lower(plan: Plan, part: str, lengths: Lengths, folder: Path) -> None:
     load_kernels()
     weights = _stand_ins(plan, part)
-    piece = build_piece(plan.architecture, part, weights, lengths)
+    piece = build_piece(plan, part, weights, lengths)
     save_template(
         trace(piece, plan.architecture, lengths), _constants(part, weights), piece.reads, piece.writes, folder
     )
@@ -75,8 +80,9 @@ def _lower(plan: Plan, part: str, lengths: Lengths, folder: Path) -> None:
 def _graph_key(plan: Plan, part: str, lengths: Lengths) -> str:
     architecture = plan.architecture
     role = part if part in (EMBEDDING, HEAD) else (architecture.attention_kind(part), part == architecture.blocks[-1])
-    schemes = [list(map(spell_format, plan.schemes[layer])) for layer in architecture.matrices(part)]
-    return digest(architecture.model_dump(exclude={"layer_kinds"}), role, schemes, lengths, lowering_version())
+    layers = [(*map(spell_format, plan.schemes[name]), plan.adapters.get(name)) for name in architecture.matrices(part)]
+    online = plan.hadamards, part == HEAD and plan.has_bridge, spell_format(plan.recipe.kv_cache)
+    return digest(architecture.model_dump(exclude={"layer_kinds"}), role, layers, online, lengths, lowering_version())
 
 
 def _stand_ins(plan: Plan, part: str) -> Weights:
@@ -92,6 +98,11 @@ def _stand_ins(plan: Plan, part: str) -> Weights:
             weights[f"{layer}.weight"] = Codes(format, values, storable(scales, format), None)
         else:
             weights[f"{layer}.weight"] = torch.rand(rows, columns, generator=generator)
+        if rank := plan.adapters.get(layer):
+            weights[f"{layer}.A"] = torch.rand(rank, columns, generator=generator)
+            weights[f"{layer}.B"] = torch.rand(rows, rank, generator=generator)
+    if part == HEAD and plan.has_bridge:
+        weights[BRIDGE] = torch.rand(plan.architecture.width, plan.architecture.width, generator=generator)
     return fuse(weights)
 
 

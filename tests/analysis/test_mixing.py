@@ -1,0 +1,66 @@
+import itertools
+import random
+
+import pytest
+
+import workbench as wb
+from tests import tiny
+from workbench.analysis.mixing import choices, choose_formats
+from workbench.model.plan import Plan
+from workbench.targets.xnnpack import XNNPACK
+
+RTN, TARGET = wb.PRESETS["int4-rtn"], XNNPACK()
+
+
+def test_predicted_kl_is_near_the_measured(study):
+    weight_only = wb.Recipe(embedding=None, head=None)
+    (result,) = study.add({"mixed": RTN.replace(max_mb=1)})
+    predicted = {row["layer"]: row["kl_at_base"] for row in result.sensitivity().rows}
+    for layer in ("model.layers.0.self_attn.v_proj", "model.layers.2.mlp.down_proj", "lm_head", "model.embed_tokens"):
+        (alone,) = study.add({"alone": weight_only.replace(overrides={layer: wb.Int(4, 32)})})
+        assert 0.5 < predicted[layer] / alone.row()["kl"] < 2
+    assert "<img" in result.sensitivity()._repr_html_()
+
+
+def test_the_choice_is_the_best_that_fits(study):
+    pinned = RTN.replace(embedding="int8", overrides={"self_attn": "int4-g32", "layers.0": "int8", "up_proj": "int8"})
+    architecture = study.add("float")[0].plan.architecture
+    options, rng = choices(Plan(pinned, architecture)), random.Random(0)
+    costs = {layer: {str(each): rng.random() / each.bits**2 for each in formats} for layer, formats in options.items()}
+    mixes = [
+        Plan(pinned, architecture, dict(zip(options, mix, strict=True))) for mix in itertools.product(*options.values())
+    ]
+    assert len(options) == 4
+
+    def cost(formats):
+        return sum(costs[layer][str(format)] for layer, format in formats.items())
+
+    for budget in sorted(TARGET.megabytes(mix) + 1e-6 for mix in mixes)[::12]:
+        best = min(cost(mix.chosen) for mix in mixes if TARGET.megabytes(mix) <= budget)
+        assert cost(choose_formats(Plan(pinned.replace(max_mb=budget), architecture), costs)) == pytest.approx(
+            best, rel=2e-3
+        )
+
+
+def test_spare_bytes_go_to_the_sensitive_layer_and_the_files_fit(tmp_path):
+    model = tiny.make_model(num_hidden_layers=2)
+    model.model.layers[1].mlp.down_proj.weight.mul_(8)
+    study = wb.Study(tiny.save(model, tmp_path))
+    (uniform,) = study.add("auto")
+    budget = TARGET.megabytes(uniform.plan) + 0.004
+    (mixed,) = study.add({"mixed": wb.PRESETS["auto"].replace(max_mb=budget)})
+    assert mixed.plan.schemes["model.layers.1.mlp.down_proj"].weights == wb.Int(8)
+    assert mixed.row()["kl"] < 0.7 * uniform.row()["kl"]
+    assert study.best(target="xnnpack", max_mb=budget).name == "mixed"
+    export = mixed.export("xnnpack", context=64, prefill=16)
+    assert export.mb <= budget
+    assert mixed.parity(export).blamed == "prepare"
+
+
+def test_a_budget_that_nothing_fits_is_refused_with_one_that_works(study):
+    with pytest.raises(wb.UserError, match=r"No mix fits in 0.01 MB") as refusal:
+        study.add({"tiny": RTN.replace(max_mb=0.01)})
+    smallest = float(str(refusal.value).split("Allow ")[1].split()[0])
+    assert TARGET.megabytes(study.add({"fits": RTN.replace(max_mb=smallest)})[0].plan) <= smallest
+    with pytest.raises(wb.UserError, match="mixes formats for XNNPACK"):
+        study.add({"fp8": wb.PRESETS["fp8"].replace(max_mb=1)})

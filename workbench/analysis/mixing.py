@@ -1,0 +1,86 @@
+"""Mixed precision: the format of each layer that gives the least predicted KL within a size budget."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from workbench.errors import UserError
+from workbench.formats import Format, Int
+from workbench.model.plan import Plan
+from workbench.recipe import EMBEDDING, HEAD, matches
+from workbench.targets.xnnpack import XNNPACK
+
+_FORMATS = (Int(4), Int(4, 128), Int(4, 64), Int(4, 32), Int(8))
+_TARGET = XNNPACK()
+
+
+def choices(plan: Plan) -> dict[str, list[Format]]:
+    """The formats that the target can run, for each layer whose format the recipe leaves open."""
+    recipe = plan.recipe
+    fixed = {layer for layer in plan.shapes if any(matches(pattern, layer) for pattern, _ in recipe.overrides)}
+    fixed |= {layer for layer, format in {EMBEDDING: recipe.embedding, HEAD: recipe.head}.items() if format != "auto"}
+    if plan.architecture.tied and fixed & {EMBEDDING, HEAD}:
+        fixed |= {EMBEDDING, HEAD}
+    return {
+        layer: [each for each in _FORMATS if columns % (each.group or 1) == 0 and _TARGET.has_kernel(each, columns)]
+        for layer, (_, columns) in plan.shapes.items()
+        if layer not in fixed and plan.schemes[layer].weights
+    }
+
+
+def _sizes(plan: Plan) -> dict[str, dict[Format, float]]:
+    """Each choice's megabytes, over those of the layer as it is. A shared head follows the embedding."""
+    return {
+        layer: {each: _TARGET.layer_mb(plan, layer, each) - _TARGET.layer_mb(plan, layer) for each in formats}
+        for layer, formats in choices(plan).items()
+        if not (layer == HEAD and plan.shares_head)
+    }
+
+
+def check_budget(plan: Plan) -> None:
+    if (budget := plan.recipe.max_mb) is None:
+        return
+    if refusal := _TARGET.refusal(plan) or (not choices(plan) and "No quantized layer is left to choose for."):
+        raise UserError(f"`max_mb` mixes formats for XNNPACK. {refusal}")
+    smallest = _TARGET.megabytes(plan) + sum(min(sizes.values()) for sizes in _sizes(plan).values())
+    if smallest > budget:
+        raise UserError(f"No mix fits in {budget:g} MB. Allow {np.ceil(smallest * 100) / 100:g} MB or more.")
+
+
+def choose_formats(plan: Plan, sensitivity: Mapping[str, Mapping[str, float]]) -> dict[str, str]:
+    """A multiple-choice knapsack, solved as an integer program."""
+    from scipy.optimize import LinearConstraint, milp
+
+    assert plan.recipe.max_mb is not None
+    sizes = _sizes(plan)
+    options = [(layer, format) for layer, formats in sizes.items() for format in formats]
+    sharers = {EMBEDDING: [EMBEDDING, HEAD]} if plan.shares_head else {}
+    costs = np.array([sum(sensitivity[each][str(f)] for each in sharers.get(layer, [layer])) for layer, f in options])
+    one_each = LinearConstraint(np.array([[layer == each for each, _ in options] for layer in sizes], float), 1, 1)
+    # In bytes, so that the solver's tolerance is far less than one.
+    room = 1e6 * (plan.recipe.max_mb - _TARGET.megabytes(plan))
+    budget = LinearConstraint(np.array([1e6 * sizes[layer][format] for layer, format in options]), ub=room + 1e-3)
+    solution = milp(
+        1e3 * costs / (costs.mean() or 1),
+        constraints=[one_each, budget],
+        integrality=np.ones(len(options)),
+        options={"mip_rel_gap": 1e-3},
+    )
+    chosen = {layer: str(format) for (layer, format), taken in zip(options, solution.x, strict=True) if taken > 0.5}
+    return chosen | ({HEAD: chosen[EMBEDDING]} if plan.shares_head and EMBEDDING in chosen else {})
+
+
+def describe_choice(plan: Plan, sensitivity: Mapping[str, Mapping[str, float]]) -> list[dict[str, Any]]:
+    """A row for each layer that had a choice. Layers compare by their KL in one base format."""
+    rows, base = [], Int(4, 32)
+    for layer, costs in sensitivity.items():
+        if str(base) in costs:
+            format = str(plan.schemes[layer].weights)
+            at_base = {
+                "base": str(base),
+                "kl_at_base": costs[str(base)],
+                "mb_at_base": _TARGET.layer_mb(plan, layer, base),
+            }
+            rows.append({"layer": layer, "format": format, "kl": costs[format], **at_base})
+    return rows

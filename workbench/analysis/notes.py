@@ -1,0 +1,48 @@
+"""What the methods did, in sentences."""
+
+from collections import Counter
+from typing import Any
+
+from workbench.formats import spell_format
+from workbench.measure.statistics import Interval
+from workbench.model.plan import Plan
+from workbench.options import OnlineHadamard
+
+
+def of_plan(plan: Plan) -> list[str]:
+    notes = [plan.released.note] if plan.released else []
+    if isinstance(plan.recipe.rotation, OnlineHadamard):
+        notes.append(f"Rotations: R2 (fixed), and online Hadamards at {', '.join(plan.hadamards) or 'no site'}.")
+    elif plan.recipe.rotation:
+        fused = "learned" if plan.learns_rotation else "fixed"
+        applied = [f"{name} ({fused if name in ('R1', 'R2') else 'online'})" for name in plan.rotations]
+        omitted = "".join(f" No {name}: {reason}." for name, reason in plan.omitted_rotations.items())
+        notes.append(f"Rotations: {', '.join(applied) or 'none'}.{omitted}")
+    if plan.chosen:
+        counts = Counter(spell_format(weights) for weights, _ in plan.schemes.values())
+        notes.append(f"Layers by format: {', '.join(f'{count} {name}' for name, count in counts.most_common())}.")
+    if plan.data:
+        notes.append("Fine-tuned on other text, so KL from the float model is a change, not a loss. Read perplexity.")
+    return notes
+
+
+def of_training(what: str, history: dict[str, Any]) -> str:
+    rows, best, unit = history["rows"], history["best_step"], history["unit"]
+    start, last = rows[0]["validation"], rows[-1]["step"]
+    if best == 0:
+        outcome = "diverged" if history["diverged"] else "did not help"
+        return (
+            f"{what}: training {outcome} in {last} steps. The starting point is kept (validation {unit} {start:.3g})."
+        )
+    gain = f"validation {unit} went from {start:.3g} to {rows[best]['validation']:.3g}"
+    if best == last:
+        return f"{what}: {gain} in {last} steps."
+    outcome = f"diverged at step {last}" if history["diverged"] else f"was worse by step {last}"
+    return f"{what}: training {outcome}. Step {best} is kept, where {gain}."
+
+
+def of_merging(saved_mb: float, change: Interval, unit: str) -> str:
+    return (
+        f"Merging the adapters saved {saved_mb:.1f} MB, and changed {unit} by {change.mean:+.3g} "
+        f"(95% interval {change.low:+.3g} to {change.high:+.3g})."
+    )

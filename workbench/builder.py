@@ -1,0 +1,334 @@
+"""From a plan to a model: rotate, scale, choose formats, round, train and merge, each step stored under its own key.
+
+A step's key covers only what decides it, so recipes that start alike share their first steps.
+torch is imported only to compute something new, so that stored results come back at once.
+"""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from workbench.analysis.mixing import choices, choose_formats
+from workbench.data.windows import DEFAULT_LENGTH, Windows
+from workbench.display.live import live_curve
+from workbench.formats import parse_format
+from workbench.model import peft
+from workbench.model.checkpoint import Checkpoint
+from workbench.model.plan import Plan
+from workbench.options import GPTQ, PEFT, QLoRA, SpinQuant
+from workbench.recipe import Recipe
+from workbench.store import Store, digest, version_of
+from workbench.texts import Texts
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from workbench.methods.layers import FloatLayers
+    from workbench.methods.stages import PreparedLayers
+    from workbench.methods.storage import StoredCodes
+    from workbench.methods.training import Run
+
+History = dict[str, Any]
+_HISTORY = "history.json"
+
+
+class Builder:
+    """One recipe on its way to a model. `draft` is its plan before a size budget has chosen any format."""
+
+    def __init__(self, name: str, draft: Plan, checkpoint: Checkpoint, texts: Texts, store: Store, device: str) -> None:
+        self.name, self.draft, self.recipe = name, draft, draft.recipe
+        self.checkpoint, self.texts, self.store, self.device = checkpoint, texts, store, device
+        self._plan = None if self.recipe.max_mb else draft
+
+    def with_recipe(self, recipe: Recipe) -> Builder:
+        """The same formats, under a recipe that differs only in its later steps."""
+        plan = Plan(recipe, self.draft.architecture)
+        other = Builder(self.name, plan, self.checkpoint, self.texts, self.store, self.device)
+        other._plan = Plan(recipe, plan.architecture, self.plan.chosen)
+        return other
+
+    def _key(self, *parts: Any) -> str:
+        return digest(self.checkpoint.key, self.device, version_of(".formats", ".model", ".methods", "torch"), *parts)
+
+    def _folder(self, key: str, compute: Callable[[], tuple[dict[str, Tensor], History | None]]) -> Path:
+        def write(folder: Path) -> None:
+            from workbench.methods.storage import save_tensors
+
+            tensors, history = compute()
+            save_tensors(tensors, folder)
+            (folder / _HISTORY).write_text(json.dumps(history))
+
+        return self.store.folder("tensors", key, write)
+
+    @property
+    def _calibration(self) -> Windows:
+        return self.texts.for_rounding(self.draft)
+
+    def _tokens(self, windows: Windows | None = None) -> Tensor:
+        import torch
+
+        return torch.from_numpy((windows or self._calibration).tokens)
+
+    def source(self, device: str | None = None) -> FloatLayers:
+        from workbench.methods.layers import FloatLayers
+
+        released = self.checkpoint.released
+        return FloatLayers(self.checkpoint, device or self.device, released.hadamards if released else None)
+
+    # Training
+
+    def _training_key(self, options: SpinQuant | QLoRA, *ignored: str) -> Any:
+        settings = options.model_dump(exclude={"checkpointing", "data", "merge", *ignored})
+        if isinstance(options, QLoRA) and options.data:
+            return settings, self.texts.examples(options)["key"]
+        return settings, [windows.key for windows in self.texts.for_distillation(options)]
+
+    @contextmanager
+    def _run(self, options: SpinQuant | QLoRA, steps: int, key: str, what: str) -> Iterator[Run]:
+        from workbench.methods.backprop import wants_checkpointing
+        from workbench.methods.training import Objective, Run
+
+        if isinstance(options, QLoRA) and options.data:
+            examples, tokens = self.texts.examples(options), options.batch * DEFAULT_LENGTH
+            objective = Objective.examples(self.source(), examples["training"], examples["validation"], tokens)
+        else:
+            training, validation = map(self._tokens, self.texts.for_distillation(options))
+            objective = Objective.distillation(self.source(), training, validation, options.batch, self.name)
+        checkpointing = wants_checkpointing(self.draft, options.checkpointing)
+        with live_curve(objective.unit) as watch:
+            yield Run(objective, steps, options.seed, checkpointing, self.store, key, f"{self.name}: {what}", watch)
+
+    def histories(self) -> dict[str, History]:
+        """What happened in each training run, by what it trained."""
+        adapter = self.recipe.adapter
+        folders = {"Rotations": self._rotations()} if self.draft.learns_rotation else {}
+        if isinstance(adapter, QLoRA):
+            folders |= {"QAT": self._qat(adapter)} if adapter.qat_steps else {}
+            folders["Adapters"] = self._adapters(adapter)
+        return {what: json.loads((folder / _HISTORY).read_text()) for what, folder in folders.items()}
+
+    # The basis: rotations and channel scales, which leave the float model's logits as they are
+
+    def _rotations_key(self) -> str:
+        draft, rotation = self.draft, self.recipe.rotation
+        if not (draft.learns_rotation and isinstance(rotation, SpinQuant)):
+            fixed = rotation.model_dump(include={"matrices", "seed"}) if rotation else None
+            return self._key("fixed", fixed, draft.rotations)
+        formats = draft.describe(), self.recipe.rounding.method
+        return self._key("learned", self._training_key(rotation), draft.rotations, formats)
+
+    def _rotations(self) -> Path:
+        key, rotation = self._rotations_key(), self.recipe.rotation
+
+        def compute() -> tuple[dict[str, Tensor], History | None]:
+            from workbench.methods.rotation import fixed_rotations
+            from workbench.methods.spinquant import learn_rotations
+
+            if not (self.draft.learns_rotation and isinstance(rotation, SpinQuant)):
+                return fixed_rotations(self.draft), None
+            with self._run(rotation, rotation.steps, key, "learning rotations") as run:
+                return learn_rotations(self.source(), self.draft, rotation.learning_rate, run)
+
+        return self._folder(key, compute)
+
+    def basis_key(self) -> str:
+        scaling = self.recipe.scaling
+        scales = scaling and (scaling.model_dump(), self.draft.describe(), self._calibration.key)
+        return self._key(self._rotations_key(), scales, self.draft.hadamards)
+
+    def basis(self, device: str | None = None) -> FloatLayers:
+        """The float model that is rounded."""
+        from workbench.methods.rotation import Rotated, WithHadamards
+        from workbench.methods.scaling import Scaled, find_scales
+        from workbench.methods.storage import load_tensors
+
+        def rotated(device: str) -> FloatLayers:
+            source = self.source(device)
+            return Rotated(source, load_tensors(self._rotations(), device)) if self.draft.rotations else source
+
+        def scales() -> tuple[dict[str, Tensor], None]:
+            return find_scales(rotated(self.device), self.draft, self._tokens(), f"{self.name}: scaling"), None
+
+        layers = rotated(device or self.device)
+        if self.recipe.scaling:
+            layers = Scaled(layers, load_tensors(self._folder(self.basis_key(), scales), layers.device))
+        return WithHadamards(layers, self.draft.hadamards) if self.recipe.rotation else layers
+
+    def outliers(self) -> dict[str, dict[str, float]]:
+        windows = Windows("", self.texts.evaluation.tokens[:2])
+
+        def compute() -> dict[str, dict[str, float]]:
+            from workbench.methods.outliers import peak_ratios
+
+            sides = {"before": self.source(), "after": self.basis()}
+            description = f"{self.name}: measuring outliers"
+            return {side: peak_ratios(each, self._tokens(windows), description) for side, each in sides.items()}
+
+        return dict(self.store.json("outliers", self._key(self.basis_key(), windows.key), compute))
+
+    # Mixed precision
+
+    def importance(self) -> dict[str, Tensor]:
+        from workbench.methods.backprop import wants_checkpointing
+        from workbench.methods.importance import measure_importance
+        from workbench.methods.storage import load_tensors
+
+        def compute() -> tuple[dict[str, Tensor], None]:
+            description, checkpointing = f"{self.name}: weighing tokens", wants_checkpointing(self.draft)
+            return measure_importance(self.basis(), self._tokens(), checkpointing, description), None
+
+        return load_tensors(self._folder(self._key("importance", self.pass_key()), compute), self.device)
+
+    def _sensitivity_key(self) -> str:
+        formats = {layer: list(map(str, each)) for layer, each in choices(self.draft).items()}
+        rounding = self.recipe.rounding.model_dump(exclude={"refit"})
+        return self._key("sensitivity", self.pass_key(), formats, rounding, self.draft.shares_head)
+
+    def sensitivity(self) -> dict[str, dict[str, float]]:
+        """The KL that each layer is predicted to add, in each format that it could have."""
+
+        def compute() -> dict[str, dict[str, float]]:
+            from workbench.methods.sensitivity import measure_sensitivity
+
+            inputs = choices(self.draft), self._tokens(), self.importance()
+            return measure_sensitivity(self.basis(), self.draft, *inputs, f"{self.name}: measuring sensitivity")
+
+        return dict(self.store.json("sensitivities", self._sensitivity_key(), compute))
+
+    @property
+    def plan(self) -> Plan:
+        if self._plan is None:
+            code = version_of(".analysis.mixing", ".targets.xnnpack")
+            key = digest(self._sensitivity_key(), self.recipe.max_mb, self.draft.describe(), self.draft.adapters, code)
+            spelled = self.store.json("mixes", key, lambda: choose_formats(self.draft, self.sensitivity()))
+            chosen = {layer: format for layer, each in spelled.items() if (format := parse_format(each))}
+            self._plan = Plan(self.recipe, self.draft.architecture, chosen)
+        return self._plan
+
+    # Codes
+
+    def pass_key(self) -> str:
+        """Recipes with the same one can share the float model's pass over the calibration text."""
+        return self._key(self.basis_key(), self._calibration.key)
+
+    def _rounded_key(self) -> str:
+        rounding = self.recipe.rounding
+        start = self.pass_key() if isinstance(rounding, GPTQ) else self.basis_key()
+        return self._key(start, self.plan.describe(), rounding.model_dump(exclude={"windows"}))
+
+    def _stored_codes(self, key: str) -> StoredCodes:
+        from workbench.methods.storage import StoredCodes
+
+        return StoredCodes(self.plan, self.store, key, self.device)
+
+    def rounded(self, *companions: Builder) -> StoredCodes:
+        """The codes before any training. Companions with the same `pass_key` are rounded in the same pass."""
+        from workbench.methods.quantize import calibrate, released_codes, round_without_data
+
+        by_key = {each._rounded_key(): each for each in reversed((self, *companions))}
+        jobs = {each: job for key, each in by_key.items() if not (job := each._stored_codes(key)).is_whole}
+        description = f"{', '.join(each.name for each in jobs)}: quantizing"
+        if jobs and isinstance(self.recipe.rounding, GPTQ):
+            is_weighted = any(getattr(each.recipe.rounding, "loss_aware", False) for each in jobs)
+            importance = self.importance() if is_weighted else None
+            calibrate(self.basis(), list(jobs.values()), self._tokens(), importance, description)
+        elif jobs and self.draft.released:
+            jobs[self].fill(partial(released_codes, self.checkpoint, self.plan))
+        elif jobs:
+            round_without_data(self.basis(), jobs[self], description)
+        return self._stored_codes(self._rounded_key())
+
+    def _backbone_key(self) -> str:
+        adapter = self.recipe.adapter
+        if isinstance(adapter, QLoRA) and adapter.qat_steps:
+            return self._key(self._rounded_key(), self._training_key(adapter, "rank", "steps", "learning_rate"))
+        return self._rounded_key()
+
+    def _qat(self, options: QLoRA) -> Path:
+        def compute() -> tuple[dict[str, Tensor], History]:
+            from workbench.methods.qlora import train_backbone
+
+            start = self.rounded()
+            with self._run(options, options.qat_steps, self._backbone_key(), "QAT") as run:
+                codes, history = train_backbone(self.basis(), self.plan, start, run)
+            self._stored_codes(self._backbone_key()).fill(codes)
+            return {}, history
+
+        return self._folder(self._backbone_key(), compute)
+
+    def _backbone(self) -> StoredCodes:
+        adapter = self.recipe.adapter
+        if not (isinstance(adapter, QLoRA) and adapter.qat_steps):
+            return self.rounded()
+        self._qat(adapter)
+        return self._stored_codes(self._backbone_key())
+
+    # Adapters
+
+    def adapter_inputs_key(self) -> str | None:
+        """For the content of the files that the adapters come from."""
+        adapter = self.recipe.adapter
+        if isinstance(adapter, PEFT):
+            return digest([self.store.file_hash(Path(adapter.folder).expanduser() / name) for name in peft.FILES])
+        return digest(self.texts.examples(adapter)["training"]) if adapter and adapter.data else None
+
+    def _adapted_key(self) -> str:
+        adapter = self.recipe.adapter
+        if adapter is None:
+            return self._backbone_key()
+        origin = self._training_key(adapter) if isinstance(adapter, QLoRA) else self.adapter_inputs_key()
+        return self._key("adapters", self._backbone_key(), origin)
+
+    def _adapters(self, options: QLoRA) -> Path:
+        def compute() -> tuple[dict[str, Tensor], History]:
+            from workbench.methods.qlora import train_adapters
+
+            backbone = self._backbone()
+            with self._run(options, options.steps, self._adapted_key(), "training adapters") as run:
+                return train_adapters(self.basis(), self.plan, backbone, options, run)
+
+        return self._folder(self._adapted_key(), compute)
+
+    def adapters(self, device: str = "cpu") -> dict[str, Tensor]:
+        """As they are before any merging."""
+        from workbench.methods.storage import load_tensors
+
+        adapter = self.recipe.adapter
+        if self.draft.released:
+            names = [f"{layer}.{factor}" for layer in self.draft.ranks for factor in "AB"]
+            return {name: self.checkpoint.tensor(name).to(device) for name in names}
+        if isinstance(adapter, PEFT):
+            tensors = peft.read_adapters(Path(adapter.folder).expanduser(), self.draft.ranks)
+            return {name: tensor.to(device) for name, tensor in tensors.items()}
+        return load_tensors(self._adapters(adapter), device) if adapter else {}
+
+    # The finished model
+
+    @property
+    def key(self) -> str:
+        return self._key("merged", self._adapted_key(), self.pass_key()) if self.draft.merges else self._adapted_key()
+
+    def codes(self) -> StoredCodes:
+        from workbench.methods.quantize import merge
+        from workbench.methods.stages import PreparedLayers
+
+        if not self.draft.merges:
+            return self._backbone()
+        if not (job := self._stored_codes(self.key)).is_whole:
+            adapted = PreparedLayers(self.basis(), self.plan, self._backbone(), self.adapters(self.device))
+            merge(adapted, job, self._tokens(), f"{self.name}: merging")
+        return job
+
+    def layers(self, stage: str, device: str | None = None) -> PreparedLayers:
+        from workbench.methods.stages import ConvertedLayers, PreparedLayers
+
+        device, kind = device or self.device, PreparedLayers if stage == "prepare" else ConvertedLayers
+        codes = replace(self.codes(), device=device)
+        kept = {name: each for name, each in self.adapters(device).items() if name[:-2] in self.plan.adapters}
+        return kind(self.basis(device), self.plan, codes, kept)

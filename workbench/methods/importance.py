@@ -1,0 +1,60 @@
+"""How much the model's output depends on each token and on each output channel of each layer.
+
+With next tokens sampled from the model itself, the loss's gradients g give the Fisher information. A small change d
+in a layer's output then costs (g . d)^2 / 2 in KL.
+"""
+
+from collections import defaultdict
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+
+from workbench.methods.backprop import Kept, run_blocks
+from workbench.methods.layers import Derived, FloatLayers
+from workbench.model.decoder import Head
+from workbench.progress import track
+
+
+class _Watched(Derived):
+    """Layers that record the squares of their outputs' gradients."""
+
+    def __init__(self, base: FloatLayers) -> None:
+        super().__init__(base)
+        self.by_token: dict[str, list[Tensor]] = defaultdict(list)
+        self.by_channel: dict[str, Tensor] = {}
+
+    def linear(self, name: str) -> nn.Module:
+        return self._watch(super().linear(name), name)
+
+    def embedding(self, name: str) -> nn.Module:
+        return self._watch(super().embedding(name), name)
+
+    def _watch(self, layer: nn.Module, name: str) -> nn.Module:
+        def hook(_layer: nn.Module, _inputs: object, output: Tensor) -> None:
+            output.requires_grad_().register_hook(partial(self._record, name))
+
+        layer.register_forward_hook(hook)
+        return layer
+
+    def _record(self, name: str, gradient: Tensor) -> None:
+        squares = gradient.square()
+        self.by_token[name].append(squares.sum(-1))
+        self.by_channel[name] = squares.sum((0, 1)) + self.by_channel.get(name, 0)
+
+
+@torch.enable_grad()
+def measure_importance(source: FloatLayers, tokens: Tensor, checkpointing: bool, description: str) -> dict[str, Tensor]:
+    """ "<layer>.tokens" [N, T] is each token's |g|^2, and "<layer>.channels" [out] is each output's share of it."""
+    watched = _Watched(source)
+    layers = watched if checkpointing else Kept(watched)
+    head, generator = Head(source.architecture, layers), torch.Generator().manual_seed(0)
+    for window in track(tokens.to(source.device).split(1), description, "window"):
+        logits = head(run_blocks(layers, window, checkpointing))
+        gradient = logits.detach().softmax(-1)
+        cumulative = gradient.cumsum(-1)
+        draws = torch.rand(*window.shape, 1, generator=generator).to(source.device) * cumulative[..., -1:]
+        sampled = torch.searchsorted(cumulative, draws).clamp_(max=gradient.shape[-1] - 1)
+        logits.backward(gradient.scatter_add_(-1, sampled, -torch.ones_like(draws)))
+    found = {f"{name}.tokens": torch.cat(rows) for name, rows in watched.by_token.items()}
+    return found | {f"{name}.channels": (sums / sums.sum()).nan_to_num() for name, sums in watched.by_channel.items()}

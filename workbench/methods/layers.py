@@ -1,0 +1,132 @@
+"""Float layers: the source model's, and the base of every view that changes them."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from workbench.formats import Format
+from workbench.methods.codes import round_activations
+from workbench.methods.hadamard import Hadamard
+from workbench.model.architecture import Site
+from workbench.model.checkpoint import Checkpoint
+from workbench.model.decoder import RMSNorm
+
+
+def straight_through(x: Tensor, rounded: Tensor) -> Tensor:
+    return rounded + (x - x.detach()) if x.requires_grad and torch.is_grad_enabled() else rounded
+
+
+def through_range(x: Tensor, rounded: Tensor) -> Tensor:
+    """Straight through, and also telling the gradient that the error grows with the range of the last axis."""
+    if not (x.requires_grad and torch.is_grad_enabled()):
+        return rounded
+    span = (x.amax(-1, keepdim=True) - x.amin(-1, keepdim=True)).clamp(min=1e-12)
+    return straight_through(x, rounded) + (rounded - x.detach()) * (span / span.detach() - 1)
+
+
+class RoundTokens(nn.Module):
+    """Rounds activations along their last axis. At 8 bits the range's own gradient is not worth its cost."""
+
+    def __init__(self, format: Format) -> None:
+        super().__init__()
+        self.format = format
+
+    def forward(self, x: Tensor) -> Tensor:
+        estimator = straight_through if self.format.limits[1] >= 127 else through_range
+        return estimator(x, round_activations(x.detach(), self.format))
+
+
+def _held(tensor: Tensor) -> Tensor:
+    """A parameter, unless the tensor is being learned elsewhere: a parameter would cut it from its graph."""
+    return tensor if tensor.requires_grad else nn.Parameter(tensor, requires_grad=False)
+
+
+class Linear(nn.Module):
+    """A linear layer that may round its input."""
+
+    def __init__(self, weight: Tensor, bias: Tensor | None, activations: Format | None = None) -> None:
+        super().__init__()
+        self.weight, self.bias = _held(weight), None if bias is None else _held(bias)
+        self.rounding = RoundTokens(activations) if activations else nn.Identity()
+
+    def effective_weight(self) -> Tensor:
+        return self.weight
+
+    def forward(self, x: Tensor) -> Tensor:
+        return F.linear(self.rounding(x), self.effective_weight(), self.bias)
+
+
+class Table(nn.Module):
+    def __init__(self, weight: Tensor) -> None:
+        super().__init__()
+        self.weight = _held(weight)
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        return F.embedding(tokens, self.weight)
+
+
+class Adapted(nn.Module):
+    """A layer with a low-rank adapter beside it, which reads the input before any rounding."""
+
+    def __init__(self, base: nn.Module, first: Tensor, second: Tensor) -> None:
+        super().__init__()
+        self.base, self.lora_A, self.lora_B = base, _held(first), _held(second)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.base(x) + F.linear(F.linear(x, self.lora_A), self.lora_B)
+
+
+class FloatLayers:
+    """The source model's layers, read from the checkpoint when they are asked for."""
+
+    def __init__(self, checkpoint: Checkpoint, device: str, hadamards: dict[Site, int] | None = None) -> None:
+        self.checkpoint, self.architecture, self.device = checkpoint, checkpoint.architecture, device
+        self.hadamards = hadamards or {}
+
+    def weight(self, name: str) -> Tensor:
+        return self.checkpoint.tensor(f"{name}.weight").to(self.device)
+
+    def bias(self, name: str) -> Tensor | None:
+        has_bias = self.architecture.has_bias(name)
+        return self.checkpoint.tensor(f"{name}.bias").to(self.device) if has_bias else None
+
+    def gain(self, name: str) -> Tensor:
+        return self.weight(name) + self.architecture.norm_offset
+
+    def bridge(self) -> Tensor | None:
+        """A matrix [D, D] between the final norm and the head."""
+        return None
+
+    def linear(self, name: str) -> nn.Module:
+        return Linear(self.weight(name), self.bias(name))
+
+    def embedding(self, name: str) -> nn.Module:
+        return Table(self.weight(name))
+
+    def norm(self, name: str) -> nn.Module:
+        return RMSNorm(self.gain(name), self.architecture.norm_eps)
+
+    def online(self, site: Site) -> nn.Module:
+        if site == "head_input" and (bridge := self.bridge()) is not None:
+            return Linear(bridge, None)
+        return Hadamard(self.hadamards[site]) if site in self.hadamards else nn.Identity()
+
+
+class Derived(FloatLayers):
+    """The layers of `base`, for a subclass to change."""
+
+    def __init__(self, base: FloatLayers) -> None:
+        super().__init__(base.checkpoint, base.device, base.hadamards)
+        self.base = base
+
+    def weight(self, name: str) -> Tensor:
+        return self.base.weight(name)
+
+    def bias(self, name: str) -> Tensor | None:
+        return self.base.bias(name)
+
+    def gain(self, name: str) -> Tensor:
+        return self.base.gain(name)
+
+    def bridge(self) -> Tensor | None:
+        return self.base.bridge()

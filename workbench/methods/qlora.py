@@ -1,0 +1,80 @@
+"""Training on a quantized backbone: its own weights (QAT), and adapters beside it (Dettmers et al., 2023)."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor, nn
+
+from workbench.methods.backprop import Kept
+from workbench.methods.codes import Codes
+from workbench.methods.layers import FloatLayers, Linear
+from workbench.methods.stages import FakeQuantizedLinear, PreparedLayers
+from workbench.methods.training import Row, Run
+from workbench.model.plan import Plan
+from workbench.options import QLoRA
+from workbench.recipe import EMBEDDING, HEAD
+
+# Checkpoints differ tenfold in the size of their weights, so rates are shares of each layer's root mean square.
+_ADAPTER_RATE, _QAT_RATE = 0.01, 0.001
+_OFF_THE_EDGE = 0.9
+
+
+class _Frozen(PreparedLayers):
+    def quantized_linear(self, name: str) -> nn.Module:
+        return Linear(self.codes(name).dequantize(), self.bias(name), self.plan.schemes[name].activations)
+
+
+class _Latent(_Frozen):
+    def __init__(
+        self, base: FloatLayers, plan: Plan, codes: Callable[[str], Codes], weights: dict[str, Tensor]
+    ) -> None:
+        super().__init__(base, plan, codes)
+        self.weights = weights
+
+    def quantized_linear(self, name: str) -> nn.Module:
+        if name not in self.weights:
+            return super().quantized_linear(name)
+        activations = self.plan.schemes[name].activations
+        return FakeQuantizedLinear(self.codes(name), self.bias(name), activations, self.weights[name])
+
+
+def _typical(weight: Tensor) -> float:
+    return float(weight.square().mean().sqrt())
+
+
+def _train(run: Run, parameters: dict[str, Tensor], rates: dict[str, float], layers: FloatLayers) -> Row:
+    model = layers if run.checkpointing else Kept(layers)  # unkept, weights stay as codes until their block runs
+    return run.train(parameters, rates, lambda: model)
+
+
+def train_backbone(
+    source: FloatLayers, plan: Plan, codes: Callable[[str], Codes], run: Run
+) -> tuple[Callable[[str], Codes], Row]:
+    """New codes on the same scales. Each weight starts in its code's cell, as near to its float value as it can."""
+    weights = {}
+    for layer, scheme in plan.schemes.items():
+        if scheme.weights and layer not in (EMBEDDING, HEAD):
+            start = codes(layer)
+            rounded = start.dequantize()
+            nearer = torch.lerp(rounded, source.weight(layer), _OFF_THE_EDGE)
+            weights[layer] = torch.where(start.snapped(nearer).dequantize() == rounded, nearer, rounded)
+    rates = {layer: _QAT_RATE * _typical(weight) for layer, weight in weights.items()}
+    history = _train(run, weights, rates, _Latent(source, plan, codes, weights))
+    return lambda layer: codes(layer).snapped(weights[layer]) if layer in weights else codes(layer), history
+
+
+def train_adapters(
+    source: FloatLayers, plan: Plan, codes: Callable[[str], Codes], options: QLoRA, run: Run
+) -> tuple[dict[str, Tensor], Row]:
+    """B starts at zero, so the model starts as the backbone alone."""
+    generator, adapters, rates = torch.Generator().manual_seed(options.seed), {}, {}
+    for layer, rank in plan.ranks.items():
+        rows, columns = plan.shapes[layer]
+        first = torch.randn(rank, columns, generator=generator) / columns**0.5
+        adapters |= {f"{layer}.A": first.to(source.device), f"{layer}.B": torch.zeros(rows, rank, device=source.device)}
+        rates[f"{layer}.A"] = options.learning_rate or _ADAPTER_RATE * A_SHARE / columns**0.5
+        rates[f"{layer}.B"] = options.learning_rate or _ADAPTER_RATE * _typical(source.weight(layer))
+    return adapters, _train(run, adapters, rates, _Frozen(source, plan, codes, adapters))
+
+
+A_SHARE = 3.0

@@ -1,0 +1,69 @@
+"""Codes and other tensors in the store."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from safetensors import safe_open
+from safetensors.torch import load_file, save_file
+from torch import Tensor
+
+from workbench.methods.codes import Codes
+from workbench.model.architecture import part_of
+from workbench.model.plan import Plan
+from workbench.recipe import EMBEDDING, HEAD
+from workbench.store import Store
+
+_TENSORS = "tensors.safetensors"
+
+
+def save_tensors(tensors: Mapping[str, Tensor], folder: Path) -> None:
+    save_file({name: tensor.detach().contiguous() for name, tensor in tensors.items()}, folder / _TENSORS)
+
+
+def load_tensors(folder: Path, device: str) -> dict[str, Tensor]:
+    return load_file(folder / _TENSORS, device)
+
+
+@dataclass(frozen=True)
+class StoredCodes:
+    """Reads a layer's codes from the store."""
+
+    plan: Plan
+    store: Store
+    key: str
+    device: str
+
+    def entry(self, part: str) -> tuple[str, str]:
+        return "codes", f"{self.key}-{self.plan.architecture.parts.index(part)}"
+
+    def has(self, part: str) -> bool:
+        return self.store.path(*self.entry(part)).exists()
+
+    @property
+    def is_whole(self) -> bool:
+        return all(map(self.has, self.plan.architecture.parts))
+
+    def save(self, part: str, compute: Callable[[], dict[str, Codes]]) -> None:
+        def write(folder: Path) -> None:
+            tensors = {}
+            for layer, codes in compute().items():
+                fields = {"values": codes.values, "scales": codes.scales, "zeros": codes.zeros, **codes.nested}
+                tensors |= {f"{layer}.{field}": tensor for field, tensor in fields.items() if tensor is not None}
+            save_tensors(tensors, folder)
+
+        self.store.folder(*self.entry(part), write)
+
+    def fill(self, codes_of: Callable[[str], Codes]) -> None:
+        """Save every part, from a function of the layer."""
+        for part in self.plan.architecture.parts:
+            self.save(part, lambda part=part: {layer: codes_of(layer) for layer in self.plan.own_codes(part)})  # type: ignore[misc]
+
+    def __call__(self, layer: str) -> Codes:
+        layer = EMBEDDING if layer == HEAD and self.plan.shares_head else layer
+        format = self.plan.schemes[layer].weights
+        assert format is not None
+        with safe_open(self.store.path(*self.entry(part_of(layer))) / _TENSORS, "pt", self.device) as file:
+            names = [name for name in file.keys() if name.startswith(f"{layer}.")]  # noqa: SIM118
+            fields = {name.rpartition(".")[2]: file.get_tensor(name) for name in names}
+        return Codes(format, fields.pop("values"), fields.pop("scales"), fields.pop("zeros", None), fields)

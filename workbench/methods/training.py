@@ -1,0 +1,217 @@
+"""The one training loop: it validates, keeps the best checkpoint, stops on divergence, and resumes."""
+
+import json
+import math
+import shutil
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from workbench.methods.backprop import run_blocks
+from workbench.methods.layers import FloatLayers
+from workbench.methods.storage import load_tensors, save_tensors
+from workbench.model.decoder import Head
+from workbench.model.walk import final_hidden
+from workbench.progress import progress_bar
+from workbench.store import Store
+
+Row = dict[str, Any]
+_VALIDATIONS = 4  # in a run, besides the one at its start
+_MOST_STEPS_UNSAVED = 100
+_DIVERGED = 5.0  # times the validation loss at the start
+
+
+class Batch(NamedTuple):
+    tokens: Tensor  # [B, T]
+    counted: Tensor  # [B, T]: the positions whose prediction is in the loss
+    teacher: Tensor | None  # [B, T, D]: what the float model's head reads
+
+
+class Objective:
+    """KL from the float model where batches have a teacher, and otherwise the loss on the next token."""
+
+    def __init__(self, source: FloatLayers, training: list[Batch], validation: list[Batch]) -> None:
+        self.training, self.validation, self.device = training, validation, source.device
+        self.head = Head(source.architecture, source) if training[0].teacher is not None else None
+
+    @classmethod
+    @torch.no_grad()
+    def distillation(
+        cls, source: FloatLayers, training: Tensor, validation: Tensor, batch: int, name: str
+    ) -> "Objective":
+        def batches(tokens: Tensor, size: int) -> list[Batch]:
+            tokens = tokens.to(source.device)
+            hidden = final_hidden(source.architecture, source, tokens, f"{name}: running the teacher")
+            pairs = zip(tokens.split(size), hidden.split(size), strict=True)
+            return [Batch(each, torch.ones_like(each, dtype=torch.bool), teacher) for each, teacher in pairs]
+
+        return cls(source, batches(training, batch), batches(validation, max(batch, 2)))
+
+    @classmethod
+    def examples(
+        cls, source: FloatLayers, training: list[Row], validation: list[Row], batch_tokens: int
+    ) -> "Objective":
+        """Each example has "tokens", and "answer" to say which of them are predicted. Similar lengths share a batch."""
+
+        def batches(examples: list[Row]) -> list[Batch]:
+            groups: list[list[Row]] = [[]]
+            for example in sorted(examples, key=lambda each: len(each["tokens"])):
+                if groups[-1] and (len(groups[-1]) + 1) * len(example["tokens"]) > batch_tokens:
+                    groups.append([])
+                groups[-1].append(example)
+            return [Batch(padded(group, "tokens"), padded(group, "answer").roll(-1, 1), None) for group in groups]
+
+        def padded(group: list[Row], field: str) -> Tensor:
+            rows = [torch.tensor(example[field], device=source.device) for example in group]
+            return torch.nn.utils.rnn.pad_sequence(rows, batch_first=True)
+
+        return cls(source, batches(training), batches(validation))
+
+    @property
+    def unit(self) -> str:
+        return "KL" if self.head else "loss"
+
+    def total(self, layers: FloatLayers, batch: Batch, checkpointing: bool = False) -> Tensor:
+        logits = Head(layers.architecture, layers)(run_blocks(layers, batch.tokens, checkpointing)[batch.counted])
+        if self.head is None or batch.teacher is None:
+            return F.cross_entropy(logits, batch.tokens.roll(-1, 1)[batch.counted], reduction="sum")
+        with torch.no_grad():
+            wanted = self.head(batch.teacher[batch.counted]).log_softmax(-1)
+        return _KL.apply(logits, wanted)
+
+    @torch.no_grad()
+    def validate(self, layers: FloatLayers) -> float:
+        return sum(float(self.total(layers, batch)) for batch in self.validation) / _counted(self.validation)
+
+
+class _KL(torch.autograd.Function):
+    """Summed KL from log-probabilities to logits. Its gradient is known, which spares many passes over the logits."""
+
+    @staticmethod
+    def forward(context: Any, logits: Tensor, wanted: Tensor) -> Tensor:
+        got, target = logits.log_softmax(-1), wanted.exp()
+        total = torch.linalg.vecdot(target, wanted - got).sum()
+        context.save_for_backward(got.exp_().sub_(target))
+        return total
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return context.saved_tensors[0] * gradient, None
+
+
+def _counted(batches: list[Batch]) -> int:
+    return sum(int(batch.counted.sum()) for batch in batches)
+
+
+@dataclass
+class Run:
+    """One training run. Its state is kept under `key` until it ends. `watch` sees the history after each step."""
+
+    objective: Objective
+    steps: int
+    seed: int
+    checkpointing: bool
+    store: Store
+    key: str
+    description: str
+    watch: Callable[[list[Row]], None]
+
+    def train(
+        self, parameters: Mapping[str, Tensor], rates: Mapping[str, float], model: Callable[[], FloatLayers]
+    ) -> Row:
+        """Leave the best values in `parameters`, and return what happened. `model` builds layers from them."""
+        groups = [{"params": [each.requires_grad_()], "lr": rates[name]} for name, each in parameters.items()]
+        optimizer = torch.optim.Adam(groups, betas=(0.9, 0.98), eps=1e-12, fused=True)
+        best = {name: each.detach().clone() for name, each in parameters.items()}
+        history = self._resume(parameters, best, optimizer) or [self._row(0, None, self._validate(model))]
+        interval = min(_MOST_STEPS_UNSAVED, math.ceil(self.steps / _VALIDATIONS))
+        diverged = False
+
+        with progress_bar(self.description, "step", self.steps) as bar:
+            bar.update(len(history) - 1)
+            for step in range(len(history), self.steps + 1):
+                for group, rate in zip(optimizer.param_groups, (rates[name] for name in parameters), strict=True):
+                    group["lr"] = rate * _schedule(step, self.steps)
+                loss = self._step(step, model, optimizer, list(parameters.values()))
+                is_due = step % interval == 0 or step == self.steps
+                validation = self._validate(model) if is_due and math.isfinite(loss) else None
+                if validation is not None and validation < _best(history)["validation"]:
+                    best = {name: each.detach().clone() for name, each in parameters.items()}
+                history.append(self._row(step, loss, validation))
+                bar.set_postfix({self.objective.unit: f"{loss:.4g}"}, refresh=False)
+                bar.update()
+                self.watch(history)
+                ceiling = _DIVERGED * history[0]["validation"]
+                if diverged := not (math.isfinite(loss) and (validation is None or validation <= ceiling)):
+                    break
+                if is_due and step < self.steps:
+                    self._save(parameters, best, optimizer, history)
+
+        for name, each in parameters.items():
+            each.requires_grad_(False).copy_(best[name]).grad = None
+        shutil.rmtree(self.store.path("training", self.key), ignore_errors=True)
+        return {"unit": self.objective.unit, "rows": history, "best_step": _best(history)["step"], "diverged": diverged}
+
+    @staticmethod
+    def _row(step: int, training: float | None, validation: float | None) -> Row:
+        return {"step": step, "training": training, "validation": validation}
+
+    @torch.no_grad()
+    def _validate(self, model: Callable[[], FloatLayers]) -> float:
+        return self.objective.validate(model())
+
+    @torch.enable_grad()
+    def _step(
+        self, step: int, model: Callable[[], FloatLayers], optimizer: torch.optim.Adam, parameters: list[Tensor]
+    ) -> float:
+        batches = self.objective.training
+        epoch, position = divmod(step - 1, len(batches))
+        order = torch.randperm(len(batches), generator=torch.Generator().manual_seed(self.seed + epoch))
+        batch = batches[int(order[position])]
+        optimizer.zero_grad()
+        total = self.objective.total(model(), batch, self.checkpointing)
+        (total * len(batches) / _counted(batches)).backward()  # every token weighs the same, whatever its batch
+        torch.nn.utils.clip_grad_norm_(parameters, 1.0)
+        optimizer.step()
+        return total.item() / _counted([batch])
+
+    def _save(
+        self, parameters: Mapping[str, Tensor], best: dict[str, Tensor], optimizer: torch.optim.Adam, history: list[Row]
+    ) -> None:
+        tensors = {"history": torch.tensor(list(json.dumps(history).encode()), dtype=torch.uint8)}  # one file is atomic
+        for name, each in parameters.items():
+            state = {"now": each, "best": best[name], **optimizer.state[each]}
+            tensors |= {f"{name}/{field}": tensor for field, tensor in state.items()}
+
+        def write(folder: Path) -> None:
+            save_tensors(tensors, folder)
+
+        self.store.folder("training", self.key, write, again=True)
+
+    @torch.no_grad()
+    def _resume(
+        self, parameters: Mapping[str, Tensor], best: dict[str, Tensor], optimizer: torch.optim.Adam
+    ) -> list[Row]:
+        if not (folder := self.store.path("training", self.key)).exists():
+            return []
+        tensors = load_tensors(folder, self.objective.device)
+        for name, each in parameters.items():
+            each.copy_(tensors[f"{name}/now"])
+            best[name] = tensors[f"{name}/best"]
+            optimizer.state[each] = {field: tensors[f"{name}/{field}"] for field in ("step", "exp_avg", "exp_avg_sq")}
+        return list(json.loads(bytes(tensors["history"].tolist())))
+
+
+def _best(history: list[Row]) -> Row:
+    scored = [row for row in history[1:] if row["validation"] is not None and math.isfinite(row["validation"])]
+    return min([history[0], *scored], key=lambda row: row["validation"])
+
+
+def _schedule(step: int, steps: int) -> float:
+    """A short rise, and then a straight line down to nothing."""
+    return min(step / max(1, steps // 16), (steps + 1 - step) / steps)

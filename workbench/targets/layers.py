@@ -1,0 +1,167 @@
+"""The decoder's layers as XNNPACK runs them: fused, and inside the delegate wherever it can take them."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from workbench.formats import Int
+from workbench.methods.codes import Codes
+from workbench.methods.hadamard import hadamard_matrix
+from workbench.methods.layers import Adapted, Linear, Table
+from workbench.methods.stages import torchao_tensor
+from workbench.model.architecture import Site
+from workbench.model.plan import Plan
+from workbench.targets.xnnpack import DENSE_HADAMARD
+
+Weights = Mapping[str, Tensor | Codes]  # by Hugging Face parameter name
+BRIDGE = "bridge.weight"
+FUSED = {"qkv_proj": ("q_proj", "k_proj", "v_proj"), "gate_up_proj": ("gate_proj", "up_proj")}
+
+
+def packed_values(codes: Codes) -> Tensor:
+    """XNNPACK's layout. For int4 that is two codes to a byte, offset by 8, with the first in the low half."""
+    if not (isinstance(codes.format, Int) and codes.format.bits == 4):
+        return codes.values
+    offset = (codes.values + 8).view(torch.uint8)
+    return offset[:, 0::2] | offset[:, 1::2] << 4
+
+
+class DelegatedNorm(nn.Module):
+    """RMSNorm with its mean as a matrix product, since XNNPACK has no reduction over the last axis."""
+
+    def __init__(self, gain: Tensor, eps: float) -> None:
+        super().__init__()
+        self.weight = nn.Buffer(gain)
+        self.average = nn.Buffer(torch.full((1, len(gain)), 1 / len(gain)))
+        self.eps = nn.Buffer(torch.tensor([eps]))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x * F.linear(x * x, self.average, self.eps).rsqrt() * self.weight
+
+
+class TanhGELU(nn.Module):
+    """Spelled out, because the partitioner would put the exact GELU in its place."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        slope = 2 * (2 / torch.pi) ** 0.5  # (1 + tanh(u)) / 2 is sigmoid(2u)
+        return x * (x * (x * x * (0.044715 * slope) + slope)).sigmoid()
+
+
+class BlockHadamard(nn.Module):
+    def __init__(self, block: int, shape: tuple[int, ...]) -> None:
+        super().__init__()
+        self.block, self.shape = block, shape
+        self.matrix = nn.Buffer(hadamard_matrix(block).clone()) if block <= DENSE_HADAMARD else None
+
+    def forward(self, x: Tensor) -> Tensor:
+        runs = x.view(1, -1, self.block)
+        mixed = torch.ops.llama.fast_hadamard_transform(runs) if self.matrix is None else F.linear(runs, self.matrix)
+        return mixed.view(self.shape)
+
+
+class QuantizedEmbedding(nn.Module):
+    """Looks rows up in XNNPACK's own packing, so that a tied head can share the bytes."""
+
+    def __init__(self, codes: Codes) -> None:
+        super().__init__()
+        self.limits = codes.format.limits
+        self.values = nn.Buffer(packed_values(codes))
+        self.scales = nn.Buffer(codes.scales if codes.format.group else codes.scales[:, 0])
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        kernels, is_packed = torch.ops.quantized_decomposed, self.values.dtype == torch.uint8
+        lookup = kernels.embedding_4bit if is_packed else kernels.embedding_byte
+        rows = lookup.dtype(self.values, self.scales, None, *self.limits, tokens, dtype=torch.float32)
+        # This kernel reads the high half of each byte first.
+        return rows.unflatten(-1, (-1, 2)).flip(-1).flatten(-2) if is_packed else rows
+
+
+class Products:
+    """Where the first of several fused projections leaves its result for the others."""
+
+    latest: Tensor
+
+
+class Columns(nn.Module):
+    """One projection's share of a fused product. The projection that runs first holds the fused layer."""
+
+    def __init__(self, fused: nn.Module | None, columns: slice, products: Products) -> None:
+        super().__init__()
+        self.fused, self.columns, self.products = fused, columns, products
+
+    def forward(self, x: Tensor) -> Tensor:
+        if self.fused:
+            self.products.latest = self.fused(x)
+        return self.products.latest[..., self.columns]
+
+
+def fuse(weights: Weights) -> Weights:
+    """Stack projections that read one input and have one format, so that they run as one product."""
+    result = dict(weights)
+    for fused, members in FUSED.items():
+        for first in [name for name in weights if name.endswith(f".{members[0]}.weight")]:
+            owner = first.removesuffix(f".{members[0]}.weight")
+            if len({getattr(weights[f"{owner}.{member}.weight"], "format", None) for member in members}) > 1:
+                continue
+            for role in ("weight", "bias") if f"{owner}.{members[0]}.bias" in weights else ("weight",):
+                stack: list[Any] = [result.pop(f"{owner}.{member}.{role}") for member in members]
+                result[f"{owner}.{fused}.{role}"] = (
+                    Codes.concatenate(stack) if isinstance(stack[0], Codes) else torch.cat(stack)
+                )
+    return result
+
+
+class ExportLayers:
+    def __init__(self, plan: Plan, weights: Weights) -> None:
+        self.plan, self.architecture, self.weights = plan, plan.architecture, weights
+        self._products = Products()
+
+    def _tensor(self, name: str) -> Tensor:
+        tensor = self.weights[name]
+        assert isinstance(tensor, Tensor)
+        return tensor
+
+    def linear(self, name: str) -> nn.Module:
+        if f"{name}.A" in self.weights:
+            return Adapted(self._base(name), self._tensor(f"{name}.A"), self._tensor(f"{name}.B"))
+        return self._base(name)
+
+    def _base(self, name: str) -> nn.Module:
+        if f"{name}.weight" in self.weights:
+            return self._linear(name)
+        owner, _, projection = name.rpartition(".")
+        fused, members = next((fused, members) for fused, members in FUSED.items() if projection in members)
+        shapes = self.architecture.matrices()
+        widths = [shapes[f"{owner}.{member}"][0] for member in members]
+        index = members.index(projection)
+        columns = slice(sum(widths[:index]), sum(widths[: index + 1]))
+        return Columns(None if index else self._linear(f"{owner}.{fused}"), columns, self._products)
+
+    def _linear(self, name: str) -> nn.Module:
+        weight = self.weights[f"{name}.weight"]
+        bias = self._tensor(f"{name}.bias") if f"{name}.bias" in self.weights else None
+        return Linear(torchao_tensor(weight, int8_activations=True) if isinstance(weight, Codes) else weight, bias)
+
+    def embedding(self, name: str) -> nn.Module:
+        weight = self.weights[f"{name}.weight"]
+        return QuantizedEmbedding(weight) if isinstance(weight, Codes) else Table(weight)
+
+    def norm(self, name: str) -> nn.Module:
+        return DelegatedNorm(self._tensor(f"{name}.weight"), self.architecture.norm_eps)
+
+    def online(self, site: Site) -> nn.Module:
+        a = self.architecture
+        if site == "head_input" and BRIDGE in self.weights:
+            return Linear(self._tensor(BRIDGE), None)
+        if site not in self.plan.hadamards:
+            return nn.Identity()
+        shapes = {
+            "queries": (1, -1, a.heads, a.head_dim),
+            "keys": (1, -1, a.kv_heads, a.head_dim),
+            "down_input": (1, -1, a.mlp_width),
+            "head_input": (1, a.width),
+        }
+        return BlockHadamard(self.plan.hadamards[site], shapes.get(site, (1, -1, a.width)))

@@ -1,0 +1,117 @@
+"""A study's text: what calibrates, what trains and validates, what scores, and that the last is kept apart."""
+
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from workbench.data.examples import read_examples
+from workbench.data.text import BUILTIN, Role, Text
+from workbench.data.windows import DEFAULT_LENGTH, DEFAULT_WINDOWS, Share, WindowReader, Windows, overlap
+from workbench.errors import UserError
+from workbench.model.checkpoint import Checkpoint
+from workbench.model.plan import Plan
+from workbench.options import GPTQ, QLoRA, SpinQuant
+from workbench.store import Store
+
+_MOST_OVERLAP = 0.25  # templates and boilerplate repeat, so some overlap is natural
+_VALIDATION_WINDOWS = 4
+
+
+class Texts:
+    def __init__(self, checkpoint: Checkpoint, calibration: Text, evaluation: Text, store: Store) -> None:
+        self.checkpoint = checkpoint
+        self.sources: dict[Role, Text] = {"calibration": calibration, "evaluation": evaluation}
+        self._reader = WindowReader(
+            store, lambda: checkpoint.tokenizer, checkpoint.tokenizer_key, checkpoint.architecture.max_context
+        )
+        self._calibrations: dict[int, Windows] = {}
+        self._checked: set[Plan] = set()
+
+    @cached_property
+    def evaluation(self) -> Windows:
+        return self._read(self.sources["evaluation"], "evaluation", "last quarter")
+
+    def calibration(self, windows: int | None = None) -> Windows:
+        """As many windows as the study's text says, or else as a method asks for."""
+        text = self.sources["calibration"]
+        count = text.windows or max(2, windows or DEFAULT_WINDOWS["calibration"])
+        if count not in self._calibrations:
+            self._calibrations[count] = self._read(text.replace(windows=count), "calibration", "first three quarters")
+        return self._calibrations[count]
+
+    def for_rounding(self, plan: Plan) -> Windows:
+        """What GPTQ, channel scaling, sensitivity and merging read."""
+        rounding = plan.recipe.rounding
+        return self.calibration(rounding.windows if isinstance(rounding, GPTQ) else None)
+
+    def for_distillation(self, options: SpinQuant | QLoRA) -> tuple[Windows, Windows]:
+        """Windows to train on and to validate on. Only the built-in corpus has a split for the second."""
+        text, count = self.sources["calibration"], _windows_in(options)
+        if text.source == BUILTIN and not text.split:
+            validation = text.replace(split="validation", windows=_VALIDATION_WINDOWS)
+            return self.calibration(count), self._read(validation, "calibration", "all")
+        whole = self.calibration(count + _VALIDATION_WINDOWS)
+        held_out = min(_VALIDATION_WINDOWS, max(1, len(whole.tokens) // 4))
+        return Windows(whole.name, whole.tokens[:-held_out]), Windows(whole.name, whole.tokens[-held_out:])
+
+    def examples(self, options: QLoRA) -> dict[str, Any]:
+        assert options.data
+        text = Text(options.data, column=options.column)
+        return read_examples(self._reader, text, _windows_in(options) * DEFAULT_LENGTH)
+
+    def seen_by(self, plan: Plan) -> list[Windows]:
+        """The calibration text that a plan reads, the largest reading first."""
+        recipe, seen = plan.recipe, []
+        if isinstance(recipe.rounding, GPTQ) or recipe.scaling or recipe.max_mb or plan.merges:
+            seen.append(self.for_rounding(plan))
+        if plan.learns_rotation and isinstance(recipe.rotation, SpinQuant):
+            seen += self.for_distillation(recipe.rotation)
+        if isinstance(recipe.adapter, QLoRA) and not recipe.adapter.data:
+            seen += self.for_distillation(recipe.adapter)
+        return sorted(seen, key=lambda windows: -len(windows.tokens))
+
+    def check(self, plan: Plan) -> None:
+        """Read all the text that scoring this plan needs, so that bad text is refused before any compute."""
+        if plan in self._checked:
+            return
+        evaluation, adapter = self.evaluation, plan.recipe.adapter
+        shares = [(overlap(evaluation, windows), "calibration") for windows in self.seen_by(plan)]
+        if isinstance(adapter, QLoRA) and adapter.data:
+            examples = self.examples(adapter)
+            tokens = [token for each in examples["training"] + examples["validation"] for token in each["tokens"]]
+            self._check_vocabulary(max(tokens))
+            is_same = self._is_same(Text(adapter.data), self.sources["evaluation"])
+            shares.append((1.0 if is_same else overlap(evaluation, Windows("", np.array([tokens]))), "training"))
+        for share, role in shares:
+            if share > _MOST_OVERLAP:
+                raise UserError(
+                    f"{share:.0%} of the evaluation text ({evaluation.name}) is also {role} text, "
+                    "which would flatter the recipes that learn from it. Evaluate on other text."
+                )
+        self._checked.add(plan)
+
+    def _is_same(self, learned: Text, scored: Text) -> bool:
+        files = learned.file("calibration"), scored.file("evaluation")
+        if files[0] and files[1]:
+            return files[0].samefile(files[1])
+        if (learned.source, learned.subset) != (scored.source, scored.subset):
+            return False
+        return self._reader.read(learned, "calibration").name == self._reader.read(scored, "evaluation").name
+
+    def _read(self, text: Text, role: Role, share: Share) -> Windows:
+        """One text in both roles is divided between them."""
+        windows = self._reader.read(text, role, share if self._is_same(*self.sources.values()) else "all")
+        self._check_vocabulary(windows.tokens.max())
+        return windows
+
+    def _check_vocabulary(self, highest: int) -> None:
+        if highest >= self.checkpoint.architecture.vocabulary:
+            raise UserError(
+                f"The tokenizer of {self.checkpoint.name} has more tokens than its embedding. Use the model's own."
+            )
+
+
+def _windows_in(options: SpinQuant | QLoRA) -> int:
+    steps = max(options.steps, options.qat_steps if isinstance(options, QLoRA) else 0, 1)
+    return steps * options.batch
