@@ -2,6 +2,7 @@ import subprocess
 import sys
 
 import pytest
+import torch
 from matplotlib.figure import Figure
 
 import workbench as wb
@@ -77,3 +78,11 @@ print(wb.Study(sys.argv[1], store=sys.argv[2]).add("int8")[0].parity("xnnpack"))
     output = " ".join(run_python(code, llama, tmp_path).split())
     assert "The device stage did not run" in output
     assert "pip install executorch" in output
+
+
+@pytest.mark.parametrize("stage", ["float", "prepare"])
+def test_a_module_can_be_trained(study, stage):
+    model = study.add("int4-rtn")[0].module(stage)
+    with torch.enable_grad():
+        model(torch.arange(8)[None]).square().mean().backward()
+    assert all(parameter.grad.any() for parameter in model.layers.parameters())

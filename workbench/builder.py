@@ -7,6 +7,7 @@ torch is imported only to compute something new, so that stored results come bac
 from __future__ import annotations
 
 import json
+import shutil
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -64,7 +65,9 @@ class Builder:
             save_tensors(tensors, folder)
             (folder / _HISTORY).write_text(json.dumps(history))
 
-        return self.store.folder("tensors", key, write)
+        folder = self.store.folder("tensors", key, write)
+        shutil.rmtree(self.store.path("training", key), ignore_errors=True)  # what a run would have resumed from
+        return folder
 
     @property
     def _calibration(self) -> Windows:
@@ -87,7 +90,7 @@ class Builder:
         settings = options.model_dump(exclude={"checkpointing", "data", "merge", *ignored})
         if isinstance(options, QLoRA) and options.data:
             return settings, self.texts.examples(options)["key"]
-        return settings, [windows.key for windows in self.texts.for_distillation(options)]
+        return settings, [windows.key for windows in self.texts.for_distillation(self.draft, options)]
 
     @contextmanager
     def _run(self, options: SpinQuant | QLoRA, steps: int, key: str, what: str) -> Iterator[Run]:
@@ -98,7 +101,7 @@ class Builder:
             examples, tokens = self.texts.examples(options), options.batch * DEFAULT_LENGTH
             objective = Objective.examples(self.source(), examples["training"], examples["validation"], tokens)
         else:
-            training, validation = map(self._tokens, self.texts.for_distillation(options))
+            training, validation = map(self._tokens, self.texts.for_distillation(self.draft, options))
             objective = Objective.distillation(self.source(), training, validation, options.batch, self.name)
         checkpointing = wants_checkpointing(self.draft, options.checkpointing)
         with live_curve(objective.unit) as watch:
@@ -110,7 +113,7 @@ class Builder:
         folders = {"Rotations": self._rotations()} if self.draft.learns_rotation else {}
         if isinstance(adapter, QLoRA):
             folders |= {"QAT": self._qat(adapter)} if adapter.qat_steps else {}
-            folders["Adapters"] = self._adapters(adapter)
+            folders |= {"Adapters": self._adapters(adapter)} if adapter.steps else {}
         return {what: json.loads((folder / _HISTORY).read_text()) for what, folder in folders.items()}
 
     # The basis: rotations and channel scales, which leave the float model's logits as they are
@@ -234,6 +237,8 @@ class Builder:
         by_key = {each._rounded_key(): each for each in reversed((self, *companions))}
         jobs = {each: job for key, each in by_key.items() if not (job := each._stored_codes(key)).is_whole}
         description = f"{', '.join(each.name for each in jobs)}: quantizing"
+        for each in jobs:
+            each._check_adapters()
         if jobs and isinstance(self.recipe.rounding, GPTQ):
             is_weighted = any(getattr(each.recipe.rounding, "loss_aware", False) for each in jobs)
             importance = self.importance() if is_weighted else None
@@ -256,7 +261,7 @@ class Builder:
 
             start = self.rounded()
             with self._run(options, options.qat_steps, self._backbone_key(), "QAT") as run:
-                codes, history = train_backbone(self.basis(), self.plan, start, run)
+                codes, history = train_backbone(self.basis(), self.plan, start, options, run)
             self._stored_codes(self._backbone_key()).fill(codes)
             return {}, history
 
@@ -271,6 +276,11 @@ class Builder:
 
     # Adapters
 
+    def _check_adapters(self) -> None:
+        """Damaged ones are refused before any rounding."""
+        if isinstance(self.recipe.adapter, PEFT):
+            self.adapters()
+
     def adapter_inputs_key(self) -> str | None:
         """For the content of the files that the adapters come from."""
         adapter = self.recipe.adapter
@@ -280,7 +290,7 @@ class Builder:
 
     def _adapted_key(self) -> str:
         adapter = self.recipe.adapter
-        if adapter is None:
+        if not (adapter and self.draft.ranks):
             return self._backbone_key()
         origin = self._training_key(adapter) if isinstance(adapter, QLoRA) else self.adapter_inputs_key()
         return self._key("adapters", self._backbone_key(), origin)
@@ -306,7 +316,7 @@ class Builder:
         if isinstance(adapter, PEFT):
             tensors = peft.read_adapters(Path(adapter.folder).expanduser(), self.draft.ranks)
             return {name: tensor.to(device) for name, tensor in tensors.items()}
-        return load_tensors(self._adapters(adapter), device) if adapter else {}
+        return load_tensors(self._adapters(adapter), device) if adapter and adapter.steps else {}
 
     # The finished model
 

@@ -67,7 +67,7 @@ class SpinQuant(Training):
     method: Literal["spinquant"] = "spinquant"
     matrices: Literal["hadamard", "random"] = "hadamard"
     use: tuple[RotationName, ...] = Field(default=get_args(RotationName), min_length=1)
-    steps: int = Field(default=24, ge=0)
+    steps: int = Field(default=16, ge=0)
 
 
 class OnlineHadamard(Value):
@@ -100,6 +100,7 @@ class QLoRA(Training):
     rank: int = Field(default=16, ge=1, le=1024)
     steps: int = Field(default=64, ge=0)
     qat_steps: int = Field(default=0, ge=0)
+    qat_learning_rate: float | None = Field(default=None, gt=0, allow_inf_nan=False)
     data: Location | None = None
     column: str | None = None
     merge: bool = False

@@ -148,7 +148,9 @@ PRESETS = {
     "int4-weight-only": _INT4.replace(rounding=GPTQ(), activations=None),
     "spinquant": _INT4.replace(rounding=GPTQ(), rotation=SpinQuant()),
     "qlora": _INT4.replace(rounding=GPTQ(), adapter=QLoRA()),
-    "auto": _INT4.replace(rounding=GPTQ(loss_aware=True, windows=128), rotation=OnlineHadamard()),
+    "auto": _INT4.replace(
+        rounding=GPTQ(refit=0.4, damping=0.02, loss_aware=True, windows=128), rotation=OnlineHadamard()
+    ),
 }
 
 RecipeLike = Recipe | str | Path | Mapping[str, Any]
@@ -171,7 +173,8 @@ def as_recipe(recipe: RecipeLike) -> Recipe:
 
 def within(recipe: RecipeLike, max_mb: float | None) -> RecipeLike:
     """Gives a size limit to the preset "auto", and to no other recipe."""
-    return PRESETS["auto"].replace(max_mb=max_mb) if recipe == "auto" else recipe
+    fields = {"preset": recipe} if recipe == "auto" else recipe
+    return {"max_mb": max_mb, **fields} if isinstance(fields, Mapping) and fields.get("preset") == "auto" else recipe
 
 
 def _preset(name: str) -> Recipe:

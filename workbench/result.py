@@ -19,6 +19,7 @@ from workbench.formats import FP8, Int
 from workbench.measure.statistics import difference, summarize
 from workbench.model.peft import check_new_folder, write_adapters
 from workbench.model.plan import Plan
+from workbench.options import QLoRA
 from workbench.pipeline import Pipeline
 from workbench.recipe import Recipe, as_recipe
 from workbench.runtimes.launch import describe_host, describe_runtime
@@ -65,9 +66,14 @@ class Result(View):
 
     def module(self, stage: str = "convert") -> nn.Module:
         """The whole model at the float, prepare or convert stage: tokens [B, T] to logits [B, T, V]."""
+        from torch import nn
+
         from workbench.model.decoder import Decoder
 
-        return Decoder(self.plan.architecture, self._pipeline.layers(self._model, stage))
+        decoder = Decoder(self.plan.architecture, self._pipeline.layers(self._model, stage))
+        for parameter in (*decoder.layers.parameters(), *decoder.head.parameters()):
+            parameter.requires_grad_(type(parameter) is nn.Parameter)  # torchao's tensors take no gradient
+        return decoder
 
     def row(self) -> dict[str, Any]:
         """The convert stage's figures."""
@@ -76,10 +82,12 @@ class Result(View):
     def notes(self) -> list[str]:
         """Which rotations and formats were applied, how training went, and what merging cost."""
         found = notes.of_plan(self.plan) + [notes.of_training(*run) for run in self._model.histories().items()]
+        if isinstance(self.recipe.adapter, QLoRA) and self.recipe.adapter.data:
+            found.append(self._pipeline.texts.examples(self.recipe.adapter)["note"])
         if self.recipe.adapter and self.plan.merges:
             recipe = self.recipe.replace(adapter=self.recipe.adapter.replace(merge=False))
             apart = Result(self._model.with_recipe(recipe), self._pipeline)
-            score, unit = ("nll", "the loss per token") if self.plan.data else ("kl", "KL")
+            score, unit = ("nll", "the loss per token") if self.plan.is_tuned else ("kl", "KL")
             found.append(notes.of_merging(apart.mb - self.mb, difference(self.scores(), apart.scores(), score), unit))
         return found
 
@@ -112,9 +120,11 @@ class Result(View):
         plan, folder = self._model.draft, Path(folder).expanduser()
         if not plan.ranks:
             raise UserError(f"{self.name!r} has no adapters. Give its recipe QLoRA().")
-        if self.recipe.rotation or self.recipe.scaling:
+        recipe = self.recipe
+        if recipe.rotation or recipe.scaling or recipe.checkpoint or getattr(recipe.adapter, "qat_steps", 0):
             raise UserError(
-                "These adapters fit rotated or scaled weights, which PEFT cannot load. Train without those."
+                "These adapters fit weights that were rotated, scaled or trained, which PEFT's format cannot hold. "
+                "Export the result, or train on a plain backbone."
             )
         check_new_folder(folder)
         write_adapters(folder, self._model.adapters(), plan.ranks, self._pipeline.checkpoint.label)
@@ -128,6 +138,7 @@ class Result(View):
             **summarize(scores),
             "mb": mb,
             "bits_per_weight": mb * 8e6 / self.plan.parameters,
+            "fine_tuned": self.plan.is_tuned and stage != "float",
             "flow": "quantize_",
             "emulated": any(isinstance(a, FP8) or a == Int(4) or (a and not isinstance(w, Int)) for w, a in schemes),
             "model": pipeline.checkpoint.label,
@@ -188,9 +199,10 @@ class Result(View):
         if unavailable:
             rows.append(dict.fromkeys(rows[0]) | {"recipe": self.name, "stage": "device", "unavailable": unavailable})
 
-        changes, verdict = stage_changes(scores), judge(scores, device_failed=failed)
+        changes = stage_changes(scores) if "float" in scores else {}
+        verdict = judge(scores, device_failed=failed, is_tuned=self.plan.is_tuned)
         for row in rows:
-            row |= changes[row["stage"]].columns("kl_added") if row["stage"] in changes and "float" in scores else {}
+            row |= changes[row["stage"]].columns("kl_added") if row["stage"] in changes else {}
             row["blamed"] = row["stage"] == verdict.blamed
         return Parity(rows, *verdict)
 

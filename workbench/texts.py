@@ -45,15 +45,23 @@ class Texts:
         rounding = plan.recipe.rounding
         return self.calibration(rounding.windows if isinstance(rounding, GPTQ) else None)
 
-    def for_distillation(self, options: SpinQuant | QLoRA) -> tuple[Windows, Windows]:
+    def for_distillation(self, plan: Plan, options: SpinQuant | QLoRA) -> tuple[Windows, Windows]:
         """Windows to train on and to validate on. Only the built-in corpus has a split for the second."""
-        text, count = self.sources["calibration"], _windows_in(options)
+        text, training = self.sources["calibration"], self.calibration(_windows_in(options))
         if text.source == BUILTIN and not text.split:
-            validation = text.replace(split="validation", windows=_VALIDATION_WINDOWS)
-            return self.calibration(count), self._read(validation, "calibration", "all")
-        whole = self.calibration(count + _VALIDATION_WINDOWS)
-        held_out = min(_VALIDATION_WINDOWS, max(1, len(whole.tokens) // 4))
-        return Windows(whole.name, whole.tokens[:-held_out]), Windows(whole.name, whole.tokens[-held_out:])
+            return training, self._read(
+                text.replace(split="validation", windows=_VALIDATION_WINDOWS), "calibration", "all"
+            )
+        # Hold out what GPTQ has not seen, if the text is long enough, since the rest would flatter the start.
+        rounded_on, trained_on = ({*map(bytes, each.tokens)} for each in (self.for_rounding(plan), training))
+        wider = text.replace(windows=len(rounded_on) + len(trained_on) + _VALIDATION_WINDOWS)
+        pool = self._read(wider, "calibration", "first three quarters").tokens
+        ranked = sorted(pool, key=lambda window: (bytes(window) in rounded_on, bytes(window) in trained_on))
+        held_out = np.array(ranked[: min(_VALIDATION_WINDOWS, max(1, len(pool) // 4))])
+        kept = [window for window in training.tokens if not (window == held_out).all(1).any()]
+        if not kept:
+            raise UserError(f"{training.name} repeats itself, which leaves nothing to train on. Give more varied text.")
+        return Windows(training.name, np.array(kept)), Windows(training.name, held_out)
 
     def examples(self, options: QLoRA) -> dict[str, Any]:
         assert options.data
@@ -66,9 +74,9 @@ class Texts:
         if isinstance(recipe.rounding, GPTQ) or recipe.scaling or recipe.max_mb or plan.merges:
             seen.append(self.for_rounding(plan))
         if plan.learns_rotation and isinstance(recipe.rotation, SpinQuant):
-            seen += self.for_distillation(recipe.rotation)
+            seen += self.for_distillation(plan, recipe.rotation)
         if isinstance(recipe.adapter, QLoRA) and not recipe.adapter.data:
-            seen += self.for_distillation(recipe.adapter)
+            seen += self.for_distillation(plan, recipe.adapter)
         return sorted(seen, key=lambda windows: -len(windows.tokens))
 
     def check(self, plan: Plan) -> None:

@@ -81,7 +81,7 @@ def test_every_way_of_saving_gives_the_same_tokens(plain, tmp_path, name):
     ],
 )
 def test_chats_take_the_models_template(row):
-    assert documents([row], None, TOKENIZER, "chats") == ["[user]q\n\nd</s>[assistant]a</s>"]
+    assert documents([row], None, TOKENIZER, "chats") == [("[user]q\n\nd</s>[assistant]a</s>", [(25, 26)])]
 
 
 @pytest.mark.parametrize(

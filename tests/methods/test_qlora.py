@@ -7,6 +7,8 @@ import transformers
 
 import workbench as wb
 from tests import tiny
+from workbench.data.documents import documents
+from workbench.data.windows import overlap
 from workbench.methods import training
 from workbench.methods.rounding import round_weight
 from workbench.methods.stages import torchao_tensor
@@ -35,7 +37,7 @@ def test_distillation_qat_and_merging_each_keep_a_gain(study):
     assert kl(lora) < 0.7 * kl(rtn)
     assert kl(qat) < 0.9 * kl(rtn)
     assert kl(lora) < kl(merged) < 0.9 * kl(rtn)
-    assert merged.mb == rtn.mb < lora.mb
+    assert merged.mb == qat.mb == rtn.mb < lora.mb
     assert f"changed KL by {kl(merged) - kl(lora):+.3g}" in merged.notes()[-1]
     assert lora.scores("prepare")["kl"].mean() == pytest.approx(kl(lora), rel=0.02)
     assert "<img" in lora.training()._repr_html_()
@@ -50,16 +52,16 @@ def test_training_that_diverges_returns_its_start_and_says_so(study, rate):
 
 
 def test_the_best_checkpoint_is_kept_when_a_run_ends_worse(llama, tmp_path, monkeypatch):
-    monkeypatch.setattr(training, "_schedule", lambda step, steps: 1 if step <= 12 else 25)
+    monkeypatch.setattr(training, "_schedule", lambda step, steps: 1 if step <= 16 else 25)
     validation = wb.Text(split="validation", windows=4)
     (result,) = wb.Study(llama, store=tmp_path).add({"late": with_adapters()})
     run = result.training().runs["Adapters"]
-    assert run["best_step"] == 12
-    assert "Step 12 is kept" in run["summary"]
+    assert run["best_step"] == 16
+    assert "Step 16 is kept" in run["summary"]
     tokens = torch.from_numpy(result._pipeline.texts._read(validation, "calibration", "all").tokens)
     got, want = (result.module(stage)(tokens).log_softmax(-1) for stage in ("prepare", "float"))
     measured = torch.nn.functional.kl_div(got, want, log_target=True, reduction="sum") / tokens.numel()
-    assert measured.item() == pytest.approx(run["rows"][12]["validation"], rel=0.02)
+    assert measured.item() == pytest.approx(run["rows"][16]["validation"], rel=0.02)
 
 
 @pytest.mark.parametrize("recipe", [with_adapters(qat_steps=8), RTN.replace(rotation=wb.SpinQuant(steps=16))])
@@ -79,7 +81,7 @@ def test_an_interrupted_run_resumes_and_checkpointing_changes_nothing(llama, tmp
     with pytest.raises(KeyboardInterrupt):
         rows("cut")
     assert rows("cut") == whole
-    assert taken[taken.index(14) + 1] == 13
+    assert taken[taken.index(14) + 1] == 9
 
     field = "adapter" if recipe.adapter else "rotation"
     assert rows("lean", recipe.replace(**{field: getattr(recipe, field).replace(checkpointing=True)})) == whole
@@ -184,3 +186,41 @@ def test_adapters_train_on_an_nf4_base(study):
     assert study["qlora"].scores("prepare")["kl"].mean() == pytest.approx(kl(study["qlora"]), rel=1e-3)
     with pytest.raises(wb.UserError, match=r"XNNPACK cannot run .* nf4"):
         study["qlora"].export("xnnpack")
+
+
+def test_a_fine_tune_is_judged_by_its_loss_and_its_gain_reaches_the_device(tmp_path):
+    folder = tiny.save(tiny.make_model(num_hidden_layers=1), tmp_path / "model")
+    data, held_out = write_chats(tmp_path / "chats.jsonl", 400), write_chats(tmp_path / "test.jsonl", seed=1)
+    study = wb.Study(folder, evaluation=held_out).run(
+        {"plain": RTN, "tuned": with_adapters(data=data, batch=1, learning_rate=0.02)}
+    )
+    assert kl(study["tuned"]) > kl(study["plain"])
+    assert study.best().name == "tuned"
+    assert "The text has more: raise `steps`" in study["tuned"].notes()[-1]
+    parity = study["tuned"].parity("xnnpack", context=64, prefill=16)
+    assert parity.blamed is None
+    assert parity.rows[-1]["perplexity_high"] < parity.rows[0]["perplexity_low"]
+
+
+def test_on_the_users_text_validation_is_new_to_training_and_to_gptq(llama, tmp_path):
+    (text := tmp_path / "own.txt").write_text(" ".join(tiny.sentences(200)))
+    recipe = with_adapters().replace(rounding=wb.GPTQ())
+    (result,) = wb.Study(llama, calibration=wb.Text(text, windows=16)).add({"own": recipe})
+    texts = result._pipeline.texts
+    training, validation = texts.for_distillation(result.plan, recipe.adapter)
+    assert (len(training.tokens), len(validation.tokens)) == (16, 4)
+    assert overlap(validation, training) == overlap(validation, texts.for_rounding(result.plan)) == 0
+
+
+def test_answers_are_found_where_a_template_rearranges_reasoning():
+    tokenizer = tiny.make_tokenizer()
+    tokenizer.chat_template = tiny.CHAT_TEMPLATE.replace("m.content", "m.content.split('</think>')[-1]")
+    turns = [("user", "one"), ("assistant", "<think>hm</think>first"), ("user", "two"), ("assistant", "second")]
+    (document,) = documents([{"messages": [{"role": r, "content": c} for r, c in turns]}], None, tokenizer, "chat")
+    assert [document.text[start:end] for start, end in document.answers] == ["first", "second"]
+
+
+def test_adapters_that_need_their_backbone_are_not_saved_alone(study, tmp_path):
+    for recipe in (with_adapters(qat_steps=2), with_adapters().replace(rotation="quarot")):
+        with pytest.raises(wb.UserError, match="PEFT's format cannot hold"):
+            study.add({"tied": recipe})[0].save_adapters(tmp_path / "out")

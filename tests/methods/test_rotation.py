@@ -17,9 +17,7 @@ W4A4KV4 = wb.Recipe(weights=wb.Int(4, 32), activations=wb.Int(4), kv_cache=wb.In
 
 
 @pytest.mark.parametrize("family", tiny.FAMILIES)
-@pytest.mark.parametrize(
-    "widths", [{}, {"hidden_size": 120, "intermediate_size": 75}], ids=["even", "odd"]
-)
+@pytest.mark.parametrize("widths", [{}, {"hidden_size": 120, "intermediate_size": 75}], ids=["even", "odd"])
 def test_float_logits_are_those_of_transformers(family, widths, tmp_path):
     oracle, tokens = tiny.make_model(family, **widths), tiny.random_tokens(2, 40)
     recipes = {

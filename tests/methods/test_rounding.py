@@ -76,7 +76,7 @@ def test_int8_activations_match_torchao_bit_for_bit():
 
 
 def test_prepare_passes_gradients_to_weights_and_inputs():
-    layer = FakeQuantizedLinear(round_weight(normal(8, 64), wb.Int(4, 32)), None, wb.Int(8))
+    layer = FakeQuantizedLinear(round_weight(normal(8, 64), wb.Int(4, 32)), None, wb.Int(8)).requires_grad_()
     with torch.enable_grad():
         layer(x := normal(5, 64).requires_grad_()).sum().backward()
     torch.testing.assert_close(x.grad, layer.weight.sum(0).expand(5, 64))

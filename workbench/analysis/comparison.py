@@ -11,14 +11,16 @@ from workbench.store import Arrays
 Row = dict[str, Any]
 
 
-def _loss(row: Row) -> float:
-    """KL, or perplexity where there is no float model."""
-    return float(np.nan_to_num(row["perplexity" if row["kl"] is None else "kl"], nan=np.inf, posinf=np.inf))
+def _loss(row: Row, by_perplexity: bool = False) -> float:
+    """KL, unless there is no float model."""
+    return float(
+        np.nan_to_num(row["perplexity" if by_perplexity or row["kl"] is None else "kl"], nan=np.inf, posinf=np.inf)
+    )
 
 
-def ranked(rows: list[Row]) -> list[Row]:
+def ranked(rows: list[Row], by_perplexity: bool = False) -> list[Row]:
     """Best first. A recipe that gave NaN comes last."""
-    return sorted(rows, key=lambda row: (_loss(row), row["mb"]))
+    return sorted(rows, key=lambda row: (_loss(row, by_perplexity), row["mb"]))
 
 
 def compare(rows: list[Row], scores: Mapping[str, Arrays]) -> list[Row]:
@@ -39,11 +41,12 @@ def compare(rows: list[Row], scores: Mapping[str, Arrays]) -> list[Row]:
 
 
 def recommend(candidates: list[Row], scores: Mapping[str, Arrays], limits: str) -> tuple[str, str]:
-    """The candidate with the least KL, and the evidence for it in words."""
-    best, *others = ranked(candidates)
+    """The candidate with the least KL, and the evidence for it in words. KL cannot judge a fine-tune, so perplexity does."""
+    by_perplexity = any(row["fine_tuned"] or row["kl"] is None for row in candidates)
+    best, *others = ranked(candidates, by_perplexity)
     name = best["recipe"]
-    score, label, unit = ("nll", "perplexity", " nats") if best["kl"] is None else ("kl", "KL", "")
-    claim = f"{name} keeps the most quality{limits}: {label} {_loss(best):.3g} at {best['mb']:.1f} MB."
+    score, label, unit = ("nll", "perplexity", " nats") if by_perplexity else ("kl", "KL", "")
+    claim = f"{name} keeps the most quality{limits}: {label} {_loss(best, by_perplexity):.3g} at {best['mb']:.1f} MB."
     if not others:
         return name, f"{claim} It is the only candidate."
     second = others[0]["recipe"]

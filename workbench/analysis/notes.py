@@ -21,13 +21,14 @@ def of_plan(plan: Plan) -> list[str]:
     if plan.chosen:
         counts = Counter(spell_format(weights) for weights, _ in plan.schemes.values())
         notes.append(f"Layers by format: {', '.join(f'{count} {name}' for name, count in counts.most_common())}.")
-    if plan.data:
-        notes.append("Fine-tuned on other text, so KL from the float model is a change, not a loss. Read perplexity.")
+    if plan.is_tuned:
+        notes.append("It is fine-tuned, so KL from the float model is a change, not a loss. Read perplexity.")
     return notes
 
 
 def of_training(what: str, history: dict[str, Any]) -> str:
     rows, best, unit = history["rows"], history["best_step"], history["unit"]
+    what += f", {history['caveat']}" if history.get("caveat") else ""
     start, last = rows[0]["validation"], rows[-1]["step"]
     if best == 0:
         outcome = "diverged" if history["diverged"] else "did not help"

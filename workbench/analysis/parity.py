@@ -22,21 +22,22 @@ class Verdict(NamedTuple):
     sentence: str
 
 
-def stage_changes(scores: Mapping[str, Arrays]) -> dict[str, Interval]:
-    """The KL that each stage adds to the one before it, or without a float stage, the loss."""
-    score = "kl" if "float" in scores else "nll"
+def stage_changes(scores: Mapping[str, Arrays], score: str = "kl") -> dict[str, Interval]:
+    """What each stage adds to the one before it."""
     return {later: difference(scores[later], scores[earlier], score) for earlier, later in pairwise(scores)}
 
 
-def judge(scores: Mapping[str, Arrays], device_failed: bool = False) -> Verdict:
-    changes = stage_changes(scores)
+def judge(scores: Mapping[str, Arrays], device_failed: bool = False, is_tuned: bool = False) -> Verdict:
+    """By KL, or by the loss where the float model is missing or is not what the stages aim at."""
+    by_loss = is_tuned or "float" not in scores
+    changes = stage_changes(scores, "nll" if by_loss else "kl")
     for stage, change in changes.items():
         if not math.isfinite(change.mean):
             return Verdict(stage, f"Quality was lost at the {stage} stage, which gives NaN or infinite logits.")
     if device_failed:
         return Verdict("device", "The device stage is at fault: the exported file does not run.")
 
-    if "float" not in scores:
+    if by_loss:
         return _judge_by_loss(changes)
 
     cost = changes.pop("prepare")
@@ -68,16 +69,17 @@ def judge(scores: Mapping[str, Arrays], device_failed: bool = False) -> Verdict:
     )
 
 
-def _judge_by_loss(changes: Mapping[str, Interval]) -> Verdict:
+def _judge_by_loss(changes: dict[str, Interval]) -> Verdict:
+    tuning = changes.pop("prepare", None)
     for stage, change in changes.items():
         if abs(change.mean) > _LOSS_TOLERANCE and (change.excludes_zero or change.mean > 1):
             found = f"The model changed at the {stage} stage: {_SUSPECTS[stage]}."
             return Verdict(stage, f"{found} Its loss per token changes by {_spell(change)}.")
-    return Verdict(
-        None,
-        f"Perplexity shows no real change of over {_LOSS_TOLERANCE:.0%} at {' or '.join(changes)}. "
-        "There is no float model, so what quantization itself cost is unknown.",
-    )
+    kept = f"Perplexity shows no real change of over {_LOSS_TOLERANCE:.0%} at {' or '.join(changes)}."
+    if tuning is None:
+        return Verdict(None, f"{kept} There is no float model, so what quantization itself cost is unknown.")
+    opening = f"Against the float model, the fine-tuned one changes the loss per token by {_spell(tuning)}."
+    return Verdict("prepare" if tuning.low > 0 else None, f"{opening} {kept}")
 
 
 def _spell(change: Interval) -> str:

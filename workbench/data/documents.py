@@ -1,8 +1,9 @@
 """From rows to documents: plain text as it is, and chats in the model's own template."""
 
 import json
-from collections.abc import Mapping, Sequence
-from itertools import accumulate
+import re
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 from jinja2 import TemplateError
@@ -16,7 +17,8 @@ _ANSWERS = ("output", "response", "completion", "answer")
 _ROLES = {"human": "user", "gpt": "assistant"}
 # For questions and answers on a model that has no template of its own.
 _PLAIN = "{% for m in messages %}{{ m.content }}{{ eos_token if m.role == 'assistant' else '\n\n' }}{% endfor %}"
-_MARK = "\ufdd0"  # a noncharacter, which Unicode sets aside for such use inside a program
+_OPEN, _CLOSE = "\ufdd0", "\ufdd1"  # noncharacters, which Unicode sets aside for such use inside a program
+_MARKS = re.compile(f"[{_OPEN}{_CLOSE}]")
 
 
 class Document(NamedTuple):
@@ -80,14 +82,27 @@ def _render(value: Any, is_chat: bool, tokenizer: Any, template: str | None, sou
         raise UserError(f"{source} holds chats, and this model has no chat template. Use plain text, or a chat model.")
     chat = []
     for role, text in zip((_ROLES.get(role, role) for role in roles), contents, strict=True):
-        text = text.replace("\r\n", "\n").replace(_MARK, "")
-        chat.append({"role": role, "content": f"{_MARK}{text.strip()}{_MARK}" if role == "assistant" else text})
+        text = _MARKS.sub("", text.replace("\r\n", "\n"))
+        chat.append({"role": role, "content": f"{_OPEN}{text.strip()}{_CLOSE}" if role == "assistant" else text})
     try:
-        pieces = tokenizer.apply_chat_template(chat, chat_template=template, tokenize=False).split(_MARK)
+        return _find_answers(chat, partial(tokenizer.apply_chat_template, chat_template=template, tokenize=False))
     except TemplateError as error:
         raise UserError(f"The model's template rejects a chat in {source}: {first_line(error)}. Correct it.") from None
-    ends = list(accumulate(map(len, pieces[:-1])))
-    # A template may drop the start of an answer, as with earlier reasoning, and a mark with it.
-    if len(ends) != 2 * sum(turn["role"] == "assistant" for turn in chat):
-        return Document("".join(pieces), [(ends[-2], ends[-1])] if len(ends) > 1 else [])
-    return Document("".join(pieces), list(zip(ends[0::2], ends[1::2], strict=True)))
+
+
+def _find_answers(chat: Chat, render: Callable[..., str]) -> Document:
+    marked = render(chat)
+    text, answers, start = _MARKS.sub("", marked), [], None
+    turns = (index for index, turn in enumerate(chat) if turn["role"] == "assistant")
+    for earlier_marks, mark in enumerate(_MARKS.finditer(marked)):
+        position = mark.start() - earlier_marks
+        if mark[0] == _OPEN:
+            start = position
+            continue
+        turn = next(turns)
+        if start is None:  # a template that rearranges reasoning drops what came before it, and the mark too
+            prompt = _MARKS.sub("", render(chat[:turn], add_generation_prompt=True)) if turn else ""
+            start = len(prompt) if text.startswith(prompt) else position
+        answers.append((start, position))
+        start = None
+    return Document(text, answers)

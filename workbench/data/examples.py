@@ -61,4 +61,9 @@ def _cut(reader: WindowReader, text: Text, tokens: int) -> dict[str, Any]:
         if tokens > 0:
             training.append(example)
             tokens -= len(example["tokens"])
-    return {"training": training, "validation": examples[:held_out], "cut": cut}
+    used = sum(len(example["tokens"]) for example in training)
+    is_all = wanted >= 0 and len(training) + held_out == len(examples)
+    note = f"Trained on {len(training):,} examples of {used:,} tokens in all, and validated on {held_out}."
+    note += "" if is_all else " The text has more: raise `steps` or `batch` to use it."
+    note += f" {cut:,} of the chats that were read were cut at {longest} tokens." if cut else ""
+    return {"training": training, "validation": examples[:held_out], "note": note}

@@ -25,14 +25,14 @@ def through_range(x: Tensor, rounded: Tensor) -> Tensor:
 
 
 class RoundTokens(nn.Module):
-    """Rounds activations along their last axis. At 8 bits the range's own gradient is not worth its cost."""
+    """Rounds activations along their last axis. At 8 bits, the range's gradient is worth its cost only if `ranged`."""
 
-    def __init__(self, format: Format) -> None:
+    def __init__(self, format: Format, ranged: bool = False) -> None:
         super().__init__()
-        self.format = format
+        self.format, self.ranged = format, ranged or format.limits[1] < 127
 
     def forward(self, x: Tensor) -> Tensor:
-        estimator = straight_through if self.format.limits[1] >= 127 else through_range
+        estimator = through_range if self.ranged else straight_through
         return estimator(x, round_activations(x.detach(), self.format))
 
 

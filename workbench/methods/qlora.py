@@ -48,7 +48,7 @@ def _train(run: Run, parameters: dict[str, Tensor], rates: dict[str, float], lay
 
 
 def train_backbone(
-    source: FloatLayers, plan: Plan, codes: Callable[[str], Codes], run: Run
+    source: FloatLayers, plan: Plan, codes: Callable[[str], Codes], options: QLoRA, run: Run
 ) -> tuple[Callable[[str], Codes], Row]:
     """New codes on the same scales. Each weight starts in its code's cell, as near to its float value as it can."""
     weights = {}
@@ -58,7 +58,7 @@ def train_backbone(
             rounded = start.dequantize()
             nearer = torch.lerp(rounded, source.weight(layer), _OFF_THE_EDGE)
             weights[layer] = torch.where(start.snapped(nearer).dequantize() == rounded, nearer, rounded)
-    rates = {layer: _QAT_RATE * _typical(weight) for layer, weight in weights.items()}
+    rates = {layer: options.qat_learning_rate or _QAT_RATE * _typical(weight) for layer, weight in weights.items()}
     history = _train(run, weights, rates, _Latent(source, plan, codes, weights))
     return lambda layer: codes(layer).snapped(weights[layer]) if layer in weights else codes(layer), history
 
@@ -67,7 +67,8 @@ def train_adapters(
     source: FloatLayers, plan: Plan, codes: Callable[[str], Codes], options: QLoRA, run: Run
 ) -> tuple[dict[str, Tensor], Row]:
     """B starts at zero, so the model starts as the backbone alone."""
-    generator, adapters, rates = torch.Generator().manual_seed(options.seed), {}, {}
+    generator, rates = torch.Generator().manual_seed(options.seed), {}
+    adapters: dict[str, Tensor] = {}
     for layer, rank in plan.ranks.items():
         rows, columns = plan.shapes[layer]
         first = torch.randn(rank, columns, generator=generator) / columns**0.5

@@ -4,28 +4,31 @@ import torch
 from torch import Tensor, nn
 
 from workbench.methods.codes import grouped
-from workbench.methods.layers import FloatLayers, Linear, through_range
+from workbench.methods.layers import FloatLayers, Linear, RoundTokens, through_range
 from workbench.methods.rotation import Rotated, WithHadamards, fixed_rotations
 from workbench.methods.rounding import round_weight
 from workbench.methods.stages import CacheRounded
 from workbench.methods.training import Row, Run
 from workbench.model.plan import Plan
 from workbench.options import GPTQ
-from workbench.recipe import HEAD
 
 _LEARNING_RATE = 0.03  # about the angle, in radians, by which a step turns each axis
 
 
-class _RoundedAsItTurns(CacheRounded):
+def _leaves_weights_to_gptq(plan: Plan) -> bool:
     """As in the paper, weights that GPTQ will round stay in float, unless nothing else is quantized."""
+    recipe = plan.recipe
+    return isinstance(recipe.rounding, GPTQ) and bool(recipe.activations or recipe.kv_cache)
 
+
+class _RoundedAsItTurns(CacheRounded):
     def linear(self, name: str) -> nn.Module:
-        (format, activations), weight, recipe = self.plan.schemes[name], self.weight(name), self.plan.recipe
-        left_to_gptq = isinstance(recipe.rounding, GPTQ) and (recipe.activations or recipe.kv_cache)
-        if format and name != HEAD and not left_to_gptq:
+        (format, activations), weight = self.plan.schemes[name], self.weight(name)
+        if format and not _leaves_weights_to_gptq(self.plan):
             rounded = round_weight(weight.detach(), format).dequantize()
             weight = through_range(grouped(weight, format), grouped(rounded, format)).flatten(1)
-        return Linear(weight, self.bias(name), activations)
+        layer = Linear(weight, self.bias(name))
+        return nn.Sequential(RoundTokens(activations, ranged=True), layer) if activations else layer
 
 
 def cayley(start: Tensor, free: Tensor) -> Tensor:
@@ -46,4 +49,6 @@ def learn_rotations(source: FloatLayers, plan: Plan, rate: float | None, run: Ru
 
     rates = {name: (rate or _LEARNING_RATE) / (2 * len(each) ** 0.5) for name, each in free.items()}
     history = run.train(free, rates, model)
-    return rotations(), history
+    return rotations(), history | {
+        "caveat": "with the weights still in float" if _leaves_weights_to_gptq(plan) else None
+    }

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from safetensors import safe_open
@@ -46,7 +47,7 @@ class StoredCodes:
 
     def save(self, part: str, compute: Callable[[], dict[str, Codes]]) -> None:
         def write(folder: Path) -> None:
-            tensors = {}
+            tensors: dict[str, Tensor] = {}
             for layer, codes in compute().items():
                 fields = {"values": codes.values, "scales": codes.scales, "zeros": codes.zeros, **codes.nested}
                 tensors |= {f"{layer}.{field}": tensor for field, tensor in fields.items() if tensor is not None}
@@ -56,8 +57,12 @@ class StoredCodes:
 
     def fill(self, codes_of: Callable[[str], Codes]) -> None:
         """Save every part, from a function of the layer."""
+
+        def of_part(part: str) -> dict[str, Codes]:
+            return {layer: codes_of(layer) for layer in self.plan.own_codes(part)}
+
         for part in self.plan.architecture.parts:
-            self.save(part, lambda part=part: {layer: codes_of(layer) for layer in self.plan.own_codes(part)})  # type: ignore[misc]
+            self.save(part, partial(of_part, part))
 
     def __call__(self, layer: str) -> Codes:
         layer = EMBEDDING if layer == HEAD and self.plan.shares_head else layer

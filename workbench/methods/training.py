@@ -2,7 +2,6 @@
 
 import json
 import math
-import shutil
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -22,7 +21,8 @@ from workbench.store import Store
 
 Row = dict[str, Any]
 _VALIDATIONS = 4  # in a run, besides the one at its start
-_MOST_STEPS_UNSAVED = 100
+_FEWEST_STEPS_BETWEEN, _MOST_STEPS_BETWEEN = 8, 100  # validations, at each of which the run is saved
+_ROWS = 16  # of vocabulary-wide temporaries at a time, which then stay in the CPU's cache
 _DIVERGED = 5.0  # times the validation loss at the start
 
 
@@ -81,7 +81,7 @@ class Objective:
         if self.head is None or batch.teacher is None:
             return F.cross_entropy(logits, batch.tokens.roll(-1, 1)[batch.counted], reduction="sum")
         with torch.no_grad():
-            wanted = self.head(batch.teacher[batch.counted]).log_softmax(-1)
+            wanted = self.head(batch.teacher[batch.counted])
         return _KL.apply(logits, wanted)
 
     @torch.no_grad()
@@ -90,18 +90,22 @@ class Objective:
 
 
 class _KL(torch.autograd.Function):
-    """Summed KL from log-probabilities to logits. Its gradient is known, which spares many passes over the logits."""
+    """Summed KL from `wanted` logits to ours. It overwrites `wanted` with its gradient, a few rows at a time."""
 
     @staticmethod
     def forward(context: Any, logits: Tensor, wanted: Tensor) -> Tensor:
-        got, target = logits.log_softmax(-1), wanted.exp()
-        total = torch.linalg.vecdot(target, wanted - got).sum()
-        context.save_for_backward(got.exp_().sub_(target))
+        total, size = logits.new_zeros(()), _ROWS if logits.is_cpu else len(logits)
+        for ours, theirs in zip(logits.split(size), wanted.split(size), strict=True):
+            got, want = ours.log_softmax(-1), theirs.log_softmax(-1)
+            target = want.exp()
+            total += torch.linalg.vecdot(target, want.sub_(got)).sum()
+            torch.sub(got.exp_(), target, out=theirs)
+        context.gradient = wanted
         return total
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        return context.saved_tensors[0] * gradient, None
+        return context.gradient.mul_(gradient), None
 
 
 def _counted(batches: list[Batch]) -> int:
@@ -110,7 +114,7 @@ def _counted(batches: list[Batch]) -> int:
 
 @dataclass
 class Run:
-    """One training run. Its state is kept under `key` until it ends. `watch` sees the history after each step."""
+    """One training run. Its state is saved under `key`. `watch` sees the history after each step."""
 
     objective: Objective
     steps: int
@@ -129,7 +133,7 @@ class Run:
         optimizer = torch.optim.Adam(groups, betas=(0.9, 0.98), eps=1e-12, fused=True)
         best = {name: each.detach().clone() for name, each in parameters.items()}
         history = self._resume(parameters, best, optimizer) or [self._row(0, None, self._validate(model))]
-        interval = min(_MOST_STEPS_UNSAVED, math.ceil(self.steps / _VALIDATIONS))
+        interval = min(max(math.ceil(self.steps / _VALIDATIONS), _FEWEST_STEPS_BETWEEN), _MOST_STEPS_BETWEEN)
         diverged = False
 
         with progress_bar(self.description, "step", self.steps) as bar:
@@ -154,7 +158,6 @@ class Run:
 
         for name, each in parameters.items():
             each.requires_grad_(False).copy_(best[name]).grad = None
-        shutil.rmtree(self.store.path("training", self.key), ignore_errors=True)
         return {"unit": self.objective.unit, "rows": history, "best_step": _best(history)["step"], "diverged": diverged}
 
     @staticmethod

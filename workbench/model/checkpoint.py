@@ -220,5 +220,6 @@ def _download(repository: str, *files: str, revision: str | None = None) -> Path
     except (OSError, ValueError) as error:
         raise UserError(
             f"{repository!r} is not a folder, and the Hugging Face hub did not provide it ({type(error).__name__}). "
-            "Check the name and the connection. For a gated model, accept its licence and run `hf auth login`."
+            "Check the name and the connection. For a gated model, accept its licence and run `hf auth login`. "
+            "For one in Meta's own layout, download it and give its folder."
         ) from None

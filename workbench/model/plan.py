@@ -67,6 +67,7 @@ class Plan:
 
     def _check_methods(self) -> None:
         recipe, formats = self.recipe, {weights for weights, _ in self.schemes.values() if weights}
+        in_blocks = any(self.schemes[layer].weights for layer in self.shapes.keys() - {EMBEDDING, HEAD})
         if recipe.checkpoint and recipe != Recipe(checkpoint=recipe.checkpoint):
             raise UserError("A released checkpoint is used as it is. Leave out the recipe's other options.")
         if recipe.rounding != Nearest() and not formats:
@@ -77,10 +78,12 @@ class Plan:
             raise UserError(f"NF4 is rounded to nearest. Leave out {recipe.rounding.method}, or use integer weights.")
         if isinstance(recipe.adapter, PEFT) and (recipe.rotation or recipe.scaling):
             raise UserError("PEFT adapters fit the weights as they were. Leave out `rotation` and `scaling`.")
+        if isinstance(recipe.adapter, QLoRA) and not (recipe.adapter.steps or recipe.adapter.qat_steps):
+            raise UserError("QLoRA has no steps to take. Set `steps` or `qat_steps`, or leave out `adapter`.")
         if recipe.adapter and recipe.adapter.merge and not formats:
             raise UserError("Adapters are merged into quantized weights. Set `weights`, or leave out `merge`.")
-        if isinstance(recipe.adapter, QLoRA) and recipe.adapter.qat_steps and not formats:
-            raise UserError("There are no quantized weights for QAT to train. Set `weights`, or a `preset`.")
+        if isinstance(recipe.adapter, QLoRA) and recipe.adapter.qat_steps and not in_blocks:
+            raise UserError("There are no quantized blocks for QAT to train. Set `weights`, or a `preset`.")
         if not self.is_quantized and (self.learns_rotation or (isinstance(recipe.adapter, QLoRA) and not self.data)):
             raise UserError("Nothing is quantized, so training has no error to reduce. Set `weights`, or a `preset`.")
 
@@ -94,7 +97,9 @@ class Plan:
             "R3": not self.recipe.kv_cache and "it serves only a quantized KV cache",
             "R4": architecture.mlp_width % 2 == 1 and "the MLP's width is odd",
         }
-        omitted = {name: reason for name, reason in obstacles.items() if reason and name in rotation.use}
+        omitted: dict[str, str] = {
+            name: reason for name, reason in obstacles.items() if reason and name in rotation.use
+        }
         return sorted(set(rotation.use) - omitted.keys()), omitted
 
     def _hadamard_blocks(self) -> dict[Site, int]:
@@ -115,7 +120,9 @@ class Plan:
         adapter = self.recipe.adapter
         if isinstance(adapter, PEFT):
             return adapter_ranks(Path(adapter.folder).expanduser(), self.architecture)
-        return {layer: adapter.rank for layer in self.shapes if layer not in (EMBEDDING, HEAD)} if adapter else {}
+        if not (adapter and adapter.steps):
+            return {}
+        return {layer: adapter.rank for layer in self.shapes if layer not in (EMBEDDING, HEAD)}
 
     @property
     def adapters(self) -> dict[str, int]:
@@ -156,6 +163,11 @@ class Plan:
     def data(self) -> str | None:
         """The text that the recipe is fine-tuned on."""
         return self.recipe.adapter.data if isinstance(self.recipe.adapter, QLoRA) else None
+
+    @property
+    def is_tuned(self) -> bool:
+        """Whether it has learned something that the float model does not know, so that KL is no measure of loss."""
+        return bool(self.data) or isinstance(self.recipe.adapter, PEFT)
 
     @property
     def merges(self) -> bool:
