@@ -102,7 +102,8 @@ class Builder:
             objective = Objective.examples(self.source(), examples["training"], examples["validation"], tokens)
         else:
             training, validation = map(self._tokens, self.texts.for_distillation(self.draft, options))
-            objective = Objective.distillation(self.source(), training, validation, options.batch, self.name)
+            batches = (training, options.batch) if isinstance(options, QLoRA) else (None, 0)
+            objective = Objective.distillation(self.source(), validation, *batches, self.name)
         checkpointing = wants_checkpointing(self.draft, options.checkpointing)
         with live_curve(objective.unit) as watch:
             yield Run(objective, steps, options.seed, checkpointing, self.store, key, f"{self.name}: {what}", watch)
@@ -136,7 +137,8 @@ class Builder:
             if not (self.draft.learns_rotation and isinstance(rotation, SpinQuant)):
                 return fixed_rotations(self.draft), None
             with self._run(rotation, rotation.steps, key, "learning rotations") as run:
-                return learn_rotations(self.source(), self.draft, rotation.learning_rate, run)
+                tokens = self._tokens(self.texts.for_distillation(self.draft, rotation)[0])
+                return learn_rotations(self.source(), self.draft, tokens, rotation.learning_rate, run)
 
         return self._folder(key, compute)
 
@@ -179,12 +181,12 @@ class Builder:
 
     def importance(self) -> dict[str, Tensor]:
         from workbench.methods.backprop import wants_checkpointing
-        from workbench.methods.importance import measure_importance
+        from workbench.methods.importance import Watched, backpropagate
         from workbench.methods.storage import load_tensors
 
         def compute() -> tuple[dict[str, Tensor], None]:
             description, checkpointing = f"{self.name}: weighing tokens", wants_checkpointing(self.draft)
-            return measure_importance(self.basis(), self._tokens(), checkpointing, description), None
+            return backpropagate(Watched(self.basis()), self._tokens(), checkpointing, description), None
 
         return load_tensors(self._folder(self._key("importance", self.pass_key()), compute), self.device)
 

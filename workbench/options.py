@@ -43,10 +43,9 @@ class GPTQ(Value):
 
 
 class Training(Value):
-    """Each step takes `batch` windows of text. `checkpointing` saves memory, and is on from 500M parameters."""
+    """`checkpointing` saves memory, and is on from 500M parameters."""
 
     steps: int = Field(ge=0)
-    batch: int = Field(default=1, ge=1)
     learning_rate: float | None = Field(default=None, gt=0, allow_inf_nan=False)
     checkpointing: bool | None = None
     seed: int = Field(default=0, ge=0, lt=2**32)
@@ -62,12 +61,13 @@ class QuaRot(Value):
 
 
 class SpinQuant(Training):
-    """QuaRot's rotations, with R1 and R2 learned against the quantized network's loss."""
+    """QuaRot's rotations, with R1 and R2 learned against the quantized network's loss on `windows` of text."""
 
     method: Literal["spinquant"] = "spinquant"
     matrices: Literal["hadamard", "random"] = "hadamard"
     use: tuple[RotationName, ...] = Field(default=get_args(RotationName), min_length=1)
-    steps: int = Field(default=16, ge=0)
+    steps: int = Field(default=300, ge=0)
+    windows: int = Field(default=8, ge=2)
 
 
 class OnlineHadamard(Value):
@@ -94,11 +94,13 @@ class QLoRA(Training):
     """Train low-rank adapters beside the frozen quantized weights, after `qat_steps` of training those weights.
 
     They learn to imitate the float model, or with `data`, to predict that text (in chats, only the answers).
+    Each step takes `batch` windows.
     """
 
     method: Literal["qlora"] = "qlora"
     rank: int = Field(default=16, ge=1, le=1024)
-    steps: int = Field(default=64, ge=0)
+    steps: int = Field(default=48, ge=0)
+    batch: int = Field(default=1, ge=1)
     qat_steps: int = Field(default=0, ge=0)
     qat_learning_rate: float | None = Field(default=None, gt=0, allow_inf_nan=False)
     data: Location | None = None

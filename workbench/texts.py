@@ -121,5 +121,4 @@ class Texts:
 
 
 def _windows_in(options: SpinQuant | QLoRA) -> int:
-    steps = max(options.steps, options.qat_steps if isinstance(options, QLoRA) else 0, 1)
-    return steps * options.batch
+    return options.windows if isinstance(options, SpinQuant) else max(options.steps, options.qat_steps) * options.batch

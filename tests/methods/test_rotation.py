@@ -56,7 +56,7 @@ def test_starting_and_learned_matrices_are_orthogonal_at_any_width(size):
     generator = torch.Generator().manual_seed(size)
     start = flat_orthogonal(size, generator)
     assert start.abs().max() <= (2 / size) ** 0.5 + 1e-6
-    turned = cayley(start, torch.randn(size, size, generator=generator))
+    turned = start @ cayley(torch.randn(size, size, generator=generator))
     torch.testing.assert_close(turned @ turned.T, torch.eye(size), atol=1e-4, rtol=0)
 
 
@@ -70,7 +70,7 @@ def test_block_transform_is_sylvesters(block):
 def test_at_w4a4kv4_learned_beats_fixed_which_beats_none(tmp_path):
     model = tiny.make_model()
     model.model.embed_tokens.weight[:, :3] += torch.tensor([1.0, -0.7, 0.5])  # outlier channels, as in real models
-    rotations = {"none": None, "fixed": wb.QuaRot(), "learned": wb.SpinQuant(steps=60, batch=2)}
+    rotations = {"none": None, "fixed": wb.QuaRot(), "learned": wb.SpinQuant(windows=32)}
     recipes = {name: W4A4KV4.replace(rotation=each, rounding=wb.GPTQ()) for name, each in rotations.items()}
     study = wb.Study(tiny.save(model, tmp_path), evaluation=wb.Text(windows=64)).run(recipes)
     assert kl_difference(study["none"].scores(), study["fixed"].scores()).low > 0

@@ -16,7 +16,7 @@ from workbench.model.decoder import Head
 from workbench.progress import track
 
 
-class _Watched(Derived):
+class Watched(Derived):
     """Layers that record the squares of their outputs' gradients."""
 
     def __init__(self, base: FloatLayers) -> None:
@@ -31,11 +31,15 @@ class _Watched(Derived):
         return self._watch(super().embedding(name), name)
 
     def _watch(self, layer: nn.Module, name: str) -> nn.Module:
-        def hook(_layer: nn.Module, _inputs: object, output: Tensor) -> None:
+        def hook(_layer: nn.Module, inputs: tuple[Tensor], output: Tensor) -> None:
             output.requires_grad_().register_hook(partial(self._record, name))
+            self.observe(name, inputs[0], output)
 
         layer.register_forward_hook(hook)
         return layer
+
+    def observe(self, name: str, x: Tensor, output: Tensor) -> None:
+        """Called after each layer has run, for a subclass to record more."""
 
     def _record(self, name: str, gradient: Tensor) -> None:
         squares = gradient.square()
@@ -44,16 +48,15 @@ class _Watched(Derived):
 
 
 @torch.enable_grad()
-def measure_importance(source: FloatLayers, tokens: Tensor, checkpointing: bool, description: str) -> dict[str, Tensor]:
+def backpropagate(watched: Watched, tokens: Tensor, checkpointing: bool, description: str) -> dict[str, Tensor]:
     """ "<layer>.tokens" [N, T] is each token's |g|^2, and "<layer>.channels" [out] is each output's share of it."""
-    watched = _Watched(source)
     layers = watched if checkpointing else Kept(watched)
-    head, generator = Head(source.architecture, layers), torch.Generator().manual_seed(0)
-    for window in track(tokens.to(source.device).split(1), description, "window"):
+    head, generator = Head(watched.architecture, layers), torch.Generator().manual_seed(0)
+    for window in track(tokens.to(watched.device).split(1), description, "window"):
         logits = head(run_blocks(layers, window, checkpointing))
         gradient = logits.detach().softmax(-1)
         cumulative = gradient.cumsum(-1)
-        draws = torch.rand(*window.shape, 1, generator=generator).to(source.device) * cumulative[..., -1:]
+        draws = torch.rand(*window.shape, 1, generator=generator).to(watched.device) * cumulative[..., -1:]
         sampled = torch.searchsorted(cumulative, draws).clamp_(max=gradient.shape[-1] - 1)
         logits.backward(gradient.scatter_add_(-1, sampled, -torch.ones_like(draws)))
     found = {f"{name}.tokens": torch.cat(rows) for name, rows in watched.by_token.items()}

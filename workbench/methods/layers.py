@@ -16,24 +16,15 @@ def straight_through(x: Tensor, rounded: Tensor) -> Tensor:
     return rounded + (x - x.detach()) if x.requires_grad and torch.is_grad_enabled() else rounded
 
 
-def through_range(x: Tensor, rounded: Tensor) -> Tensor:
-    """Straight through, and also telling the gradient that the error grows with the range of the last axis."""
-    if not (x.requires_grad and torch.is_grad_enabled()):
-        return rounded
-    span = (x.amax(-1, keepdim=True) - x.amin(-1, keepdim=True)).clamp(min=1e-12)
-    return straight_through(x, rounded) + (rounded - x.detach()) * (span / span.detach() - 1)
-
-
 class RoundTokens(nn.Module):
-    """Rounds activations along their last axis. At 8 bits, the range's gradient is worth its cost only if `ranged`."""
+    """Rounds activations along their last axis. Gradients pass straight through."""
 
-    def __init__(self, format: Format, ranged: bool = False) -> None:
+    def __init__(self, format: Format) -> None:
         super().__init__()
-        self.format, self.ranged = format, ranged or format.limits[1] < 127
+        self.format = format
 
     def forward(self, x: Tensor) -> Tensor:
-        estimator = through_range if self.ranged else straight_through
-        return estimator(x, round_activations(x.detach(), self.format))
+        return straight_through(x, round_activations(x.detach(), self.format))
 
 
 def _held(tensor: Tensor) -> Tensor:

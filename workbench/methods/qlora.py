@@ -14,8 +14,9 @@ from workbench.model.plan import Plan
 from workbench.options import QLoRA
 from workbench.recipe import EMBEDDING, HEAD
 
-# Checkpoints differ tenfold in the size of their weights, so rates are shares of each layer's root mean square.
-_ADAPTER_RATE, _QAT_RATE = 0.01, 0.001
+# Checkpoints differ tenfold in the size of their weights, so rates are shares of a root mean square: A's own,
+# and otherwise the layer's.
+_RATE_OF_A, _RATE_OF_B, _QAT_RATE = 0.025, 0.008, 0.001
 _OFF_THE_EDGE = 0.9
 
 
@@ -73,9 +74,6 @@ def train_adapters(
         rows, columns = plan.shapes[layer]
         first = torch.randn(rank, columns, generator=generator) / columns**0.5
         adapters |= {f"{layer}.A": first.to(source.device), f"{layer}.B": torch.zeros(rows, rank, device=source.device)}
-        rates[f"{layer}.A"] = options.learning_rate or _ADAPTER_RATE * A_SHARE / columns**0.5
-        rates[f"{layer}.B"] = options.learning_rate or _ADAPTER_RATE * _typical(source.weight(layer))
+        rates[f"{layer}.A"] = options.learning_rate or _RATE_OF_A / columns**0.5
+        rates[f"{layer}.B"] = options.learning_rate or _RATE_OF_B * _typical(source.weight(layer))
     return adapters, _train(run, adapters, rates, _Frozen(source, plan, codes, adapters))
-
-
-A_SHARE = 3.0

@@ -4,6 +4,7 @@ import json
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -20,6 +21,7 @@ from workbench.progress import progress_bar
 from workbench.store import Store
 
 Row = dict[str, Any]
+Loss = Callable[[int], tuple[Tensor, float]]  # for a step: what to minimize, and the figure to report
 _VALIDATIONS = 4  # in a run, besides the one at its start
 _FEWEST_STEPS_BETWEEN, _MOST_STEPS_BETWEEN = 8, 100  # validations, at each of which the run is saved
 _ROWS = 16  # of vocabulary-wide temporaries at a time, which then stay in the CPU's cache
@@ -37,12 +39,12 @@ class Objective:
 
     def __init__(self, source: FloatLayers, training: list[Batch], validation: list[Batch]) -> None:
         self.training, self.validation, self.device = training, validation, source.device
-        self.head = Head(source.architecture, source) if training[0].teacher is not None else None
+        self.head = Head(source.architecture, source) if validation[0].teacher is not None else None
 
     @classmethod
     @torch.no_grad()
     def distillation(
-        cls, source: FloatLayers, training: Tensor, validation: Tensor, batch: int, name: str
+        cls, source: FloatLayers, validation: Tensor, training: Tensor | None, batch: int, name: str
     ) -> "Objective":
         def batches(tokens: Tensor, size: int) -> list[Batch]:
             tokens = tokens.to(source.device)
@@ -50,7 +52,7 @@ class Objective:
             pairs = zip(tokens.split(size), hidden.split(size), strict=True)
             return [Batch(each, torch.ones_like(each, dtype=torch.bool), teacher) for each, teacher in pairs]
 
-        return cls(source, batches(training, batch), batches(validation, max(batch, 2)))
+        return cls(source, [] if training is None else batches(training, batch), batches(validation, len(validation)))
 
     @classmethod
     def examples(
@@ -126,9 +128,17 @@ class Run:
     watch: Callable[[list[Row]], None]
 
     def train(
-        self, parameters: Mapping[str, Tensor], rates: Mapping[str, float], model: Callable[[], FloatLayers]
+        self,
+        parameters: Mapping[str, Tensor],
+        rates: Mapping[str, float],
+        model: Callable[[], FloatLayers],
+        step_loss: Loss | None = None,
     ) -> Row:
-        """Leave the best values in `parameters`, and return what happened. `model` builds layers from them."""
+        """Leave the best values in `parameters`, and return what happened. `model` builds layers from them.
+
+        Without `step_loss`, each step takes one of the objective's batches.
+        """
+        step_loss = step_loss or partial(self._batch_loss, model)
         groups = [{"params": [each.requires_grad_()], "lr": rates[name]} for name, each in parameters.items()]
         optimizer = torch.optim.Adam(groups, betas=(0.9, 0.98), eps=1e-12, fused=True)
         best = {name: each.detach().clone() for name, each in parameters.items()}
@@ -141,7 +151,7 @@ class Run:
             for step in range(len(history), self.steps + 1):
                 for group, rate in zip(optimizer.param_groups, (rates[name] for name in parameters), strict=True):
                     group["lr"] = rate * _schedule(step, self.steps)
-                loss = self._step(step, model, optimizer, list(parameters.values()))
+                loss = self._step(step, step_loss, optimizer, list(parameters.values()))
                 is_due = step % interval == 0 or step == self.steps
                 validation = self._validate(model) if is_due and math.isfinite(loss) else None
                 if validation is not None and validation < _best(history)["validation"]:
@@ -168,20 +178,24 @@ class Run:
     def _validate(self, model: Callable[[], FloatLayers]) -> float:
         return self.objective.validate(model())
 
-    @torch.enable_grad()
-    def _step(
-        self, step: int, model: Callable[[], FloatLayers], optimizer: torch.optim.Adam, parameters: list[Tensor]
-    ) -> float:
+    def _batch_loss(self, model: Callable[[], FloatLayers], step: int) -> tuple[Tensor, float]:
         batches = self.objective.training
         epoch, position = divmod(step - 1, len(batches))
         order = torch.randperm(len(batches), generator=torch.Generator().manual_seed(self.seed + epoch))
         batch = batches[int(order[position])]
-        optimizer.zero_grad()
         total = self.objective.total(model(), batch, self.checkpointing)
-        (total * len(batches) / _counted(batches)).backward()  # every token weighs the same, whatever its batch
+        # Every token weighs the same, whatever its batch.
+        return total * len(batches) / _counted(batches), total.item() / _counted([batch])
+
+    @torch.enable_grad()
+    def _step(self, step: int, loss: Loss, optimizer: torch.optim.Adam, parameters: list[Tensor]) -> float:
+        for each in parameters:
+            each.grad = torch.zeros_like(each) if each.grad is None else each.grad.zero_()
+        to_minimize, to_report = loss(step)
+        to_minimize.backward()
         torch.nn.utils.clip_grad_norm_(parameters, 1.0)
         optimizer.step()
-        return total.item() / _counted([batch])
+        return to_report
 
     def _save(
         self, parameters: Mapping[str, Tensor], best: dict[str, Tensor], optimizer: torch.optim.Adam, history: list[Row]

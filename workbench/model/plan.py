@@ -84,7 +84,7 @@ class Plan:
             raise UserError("Adapters are merged into quantized weights. Set `weights`, or leave out `merge`.")
         if isinstance(recipe.adapter, QLoRA) and recipe.adapter.qat_steps and not in_blocks:
             raise UserError("There are no quantized blocks for QAT to train. Set `weights`, or a `preset`.")
-        if not self.is_quantized and (self.learns_rotation or (isinstance(recipe.adapter, QLoRA) and not self.data)):
+        if not self.is_quantized and isinstance(recipe.adapter, QLoRA) and not self.data:
             raise UserError("Nothing is quantized, so training has no error to reduce. Set `weights`, or a `preset`.")
 
     def _choose_rotations(self) -> tuple[list[str], dict[str, str]]:
@@ -156,8 +156,15 @@ class Plan:
 
     @property
     def learns_rotation(self) -> bool:
+        """SpinQuant's rotations stay fixed if they turn nothing that is rounded by its range."""
         rotation = self.recipe.rotation
-        return isinstance(rotation, SpinQuant) and rotation.steps > 0 and bool({"R1", "R2"} & set(self.rotations))
+        if not (isinstance(rotation, SpinQuant) and rotation.steps):
+            return False
+        readers = {"R1": ("q_proj", "k_proj", "v_proj", "gate_proj", "up_proj"), "R2": ("o_proj",)}
+        turned = tuple(reader for name in self.rotations for reader in readers.get(name, ()))
+        formats = [each for layer, scheme in self.schemes.items() if layer.endswith(turned) for each in scheme]
+        formats += [self.recipe.kv_cache] if "R2" in self.rotations else []
+        return any(isinstance(each, Int | NF4) for each in formats)
 
     @property
     def data(self) -> str | None:
