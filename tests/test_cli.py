@@ -105,3 +105,24 @@ def test_quickstart_study_runs_on_another_model(llama):
     study = StudyFile.read(ROOT / "data/studies/quickstart.toml")
     opened = study.replace(model=str(llama), export=study.export.replace(context=None, out=None)).open()
     assert "int4-gptq" in opened.results
+
+
+def test_max_mb_reaches_auto_and_no_other_recipe(llama, tmp_path):
+    plain, mixed = rows("compare", llama, "--recipe", "int4-rtn", "--recipe", "auto", "--max-mb", "1", "--windows", "2")
+    assert plain["notes"] is None
+    assert "Layers by format: 23 int8." in mixed["notes"]
+    done = run("compare", llama, "--recipe", "int8", "--max-mb", "1")
+    assert (done.returncode, "--max-mb is for --recipe auto" in done.stderr) == (2, True)
+
+    (tmp_path / "chats.jsonl").touch()
+    (tmp_path / "study.toml").write_text(f"""
+model = "{llama}"
+export = {{max_mb = 5}}
+[recipes]
+named = "auto"
+own = {{preset = "auto", max_mb = 2, rotation = "none"}}
+tuned = {{preset = "qlora", adapter = {{method = "qlora", data = "chats.jsonl"}}}}
+""")
+    named, own, tuned = StudyFile.read(tmp_path / "study.toml").recipes.values()
+    assert (named.max_mb, own.max_mb, own.rotation, tuned.max_mb) == (5, 2, None, None)
+    assert tuned.adapter.data == str(tmp_path / "chats.jsonl")

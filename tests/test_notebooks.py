@@ -1,5 +1,6 @@
 from pathlib import Path
 
+import nbclient
 import nbformat
 import papermill
 import pytest
@@ -22,3 +23,15 @@ def test_notebook_runs_on_a_tiny_model_and_is_committed_with_outputs(path, llama
     assert [output.output_type for output in outputs(executed)] == [output.output_type for output in committed]
     assert committed
     assert path.stat().st_size < 1e6
+
+
+def test_a_live_notebook_draws_the_loss_while_it_trains(llama, tmp_path):
+    code = f"""
+import workbench as wb
+recipe = wb.PRESETS["int4-rtn"].replace(adapter=wb.QLoRA(steps=2))
+wb.Study({str(llama)!r}, store={str(tmp_path)!r}).run({{"qlora": recipe}});
+"""
+    notebook = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(code)])
+    nbclient.execute(notebook, kernel_name="python3")
+    widgets = notebook.metadata.widgets["application/vnd.jupyter.widget-state+json"]["state"].values()
+    assert any('alt="Loss by step"' in str(widget["state"].get("value")) for widget in widgets)

@@ -186,7 +186,7 @@ class Builder:
 
         def compute() -> tuple[dict[str, Tensor], None]:
             description, checkpointing = f"{self.name}: weighing tokens", wants_checkpointing(self.draft)
-            return backpropagate(Watched(self.basis()), self._tokens(), checkpointing, description), None
+            return backpropagate(Watched(self.basis(), self._tokens()), checkpointing, description), None
 
         return load_tensors(self._folder(self._key("importance", self.pass_key()), compute), self.device)
 

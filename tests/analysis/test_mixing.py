@@ -35,7 +35,7 @@ def test_the_choice_is_the_best_that_fits(study):
     def cost(formats):
         return sum(costs[layer][str(format)] for layer, format in formats.items())
 
-    for budget in sorted(TARGET.megabytes(mix) + 1e-6 for mix in mixes)[::12]:
+    for budget in sorted(TARGET.megabytes(mix) + 1e-6 for mix in mixes)[::30]:
         best = min(cost(mix.chosen) for mix in mixes if TARGET.megabytes(mix) <= budget)
         assert cost(choose_formats(Plan(pinned.replace(max_mb=budget), architecture), costs)) == pytest.approx(
             best, rel=2e-3

@@ -1,12 +1,14 @@
 """Mixed precision: the format of each layer that gives the least predicted KL within a size budget."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from itertools import compress
 from typing import Any
 
 import numpy as np
 
 from workbench.errors import UserError
 from workbench.formats import Format, Int
+from workbench.isolation import stream
 from workbench.model.plan import Plan
 from workbench.recipe import EMBEDDING, HEAD, matches
 from workbench.targets.xnnpack import XNNPACK
@@ -48,26 +50,31 @@ def check_budget(plan: Plan) -> None:
         raise UserError(f"No mix fits in {budget:g} MB. Allow {np.ceil(smallest * 100) / 100:g} MB or more.")
 
 
-def choose_formats(plan: Plan, sensitivity: Mapping[str, Mapping[str, float]]) -> dict[str, str]:
-    """A multiple-choice knapsack, solved as an integer program."""
+def solve_knapsack(costs: np.ndarray, members: np.ndarray, weights: np.ndarray, room: float) -> Iterator[np.ndarray]:
+    """Which options to take, one from each row of `members`, for the least cost."""
     from scipy.optimize import LinearConstraint, milp
 
+    solution = milp(
+        1e3 * costs / (costs.mean() or 1),
+        constraints=[LinearConstraint(members, 1, 1), LinearConstraint(weights, ub=room + 1e-3)],
+        integrality=np.ones(len(costs)),
+        options={"mip_rel_gap": 1e-3},
+    )
+    yield solution.x > 0.5
+
+
+def choose_formats(plan: Plan, sensitivity: Mapping[str, Mapping[str, float]]) -> dict[str, str]:
     assert plan.recipe.max_mb is not None
     sizes = _sizes(plan)
     options = [(layer, format) for layer, formats in sizes.items() for format in formats]
     sharers = {EMBEDDING: [EMBEDDING, HEAD]} if plan.shares_head else {}
     costs = np.array([sum(sensitivity[each][str(f)] for each in sharers.get(layer, [layer])) for layer, f in options])
-    one_each = LinearConstraint(np.array([[layer == each for each, _ in options] for layer in sizes], float), 1, 1)
+    members = np.array([[layer == each for each, _ in options] for layer in sizes], float)
     # In bytes, so that the solver's tolerance is far less than one.
     room = 1e6 * (plan.recipe.max_mb - _TARGET.megabytes(plan))
-    budget = LinearConstraint(np.array([1e6 * sizes[layer][format] for layer, format in options]), ub=room + 1e-3)
-    solution = milp(
-        1e3 * costs / (costs.mean() or 1),
-        constraints=[one_each, budget],
-        integrality=np.ones(len(options)),
-        options={"mip_rel_gap": 1e-3},
-    )
-    chosen = {layer: str(format) for (layer, format), taken in zip(options, solution.x, strict=True) if taken > 0.5}
+    weights = np.array([1e6 * sizes[layer][format] for layer, format in options])
+    (taken,) = stream(f"{__name__}:solve_knapsack", costs, members, weights, room)  # HiGHS prints to standard output
+    chosen = {layer: str(format) for layer, format in compress(options, taken)}
     return chosen | ({HEAD: chosen[EMBEDDING]} if plan.shares_head and EMBEDDING in chosen else {})
 
 

@@ -4,7 +4,6 @@ With next tokens sampled from the model itself, the loss's gradients g give the 
 in a layer's output then costs (g . d)^2 / 2 in KL.
 """
 
-from collections import defaultdict
 from functools import partial
 
 import torch
@@ -14,15 +13,19 @@ from workbench.methods.backprop import Kept, run_blocks
 from workbench.methods.layers import Derived, FloatLayers
 from workbench.model.decoder import Head
 from workbench.progress import track
+from workbench.recipe import EMBEDDING
 
 
 class Watched(Derived):
-    """Layers that record the squares of their outputs' gradients."""
+    """Layers that record the squares of their outputs' gradients, on windows of `tokens`."""
 
-    def __init__(self, base: FloatLayers) -> None:
+    def __init__(self, base: FloatLayers, tokens: Tensor) -> None:
         super().__init__(base)
-        self.by_token: dict[str, list[Tensor]] = defaultdict(list)
-        self.by_channel: dict[str, Tensor] = {}
+        # Allocated up front: small tensors kept between the large ones would stop the heap from being reused.
+        shapes = self.architecture.matrices() | {EMBEDDING: (self.architecture.width, 0)}
+        self.by_token = {name: torch.zeros(tokens.shape, device=self.device) for name in shapes}
+        self.by_channel = {name: torch.zeros(outputs, device=self.device) for name, (outputs, _) in shapes.items()}
+        self.tokens, self.window = tokens.to(self.device), 0
 
     def linear(self, name: str) -> nn.Module:
         return self._watch(super().linear(name), name)
@@ -43,21 +46,22 @@ class Watched(Derived):
 
     def _record(self, name: str, gradient: Tensor) -> None:
         squares = gradient.square()
-        self.by_token[name].append(squares.sum(-1))
-        self.by_channel[name] = squares.sum((0, 1)) + self.by_channel.get(name, 0)
+        self.by_token[name][self.window] = squares.sum(-1)[0]
+        self.by_channel[name] += squares.sum((0, 1))
 
 
 @torch.enable_grad()
-def backpropagate(watched: Watched, tokens: Tensor, checkpointing: bool, description: str) -> dict[str, Tensor]:
+def backpropagate(watched: Watched, checkpointing: bool, description: str) -> dict[str, Tensor]:
     """ "<layer>.tokens" [N, T] is each token's |g|^2, and "<layer>.channels" [out] is each output's share of it."""
     layers = watched if checkpointing else Kept(watched)
     head, generator = Head(watched.architecture, layers), torch.Generator().manual_seed(0)
-    for window in track(tokens.to(watched.device).split(1), description, "window"):
+    for index, window in enumerate(track(watched.tokens.split(1), description, "window")):
+        watched.window = index
         logits = head(run_blocks(layers, window, checkpointing))
         gradient = logits.detach().softmax(-1)
         cumulative = gradient.cumsum(-1)
         draws = torch.rand(*window.shape, 1, generator=generator).to(watched.device) * cumulative[..., -1:]
         sampled = torch.searchsorted(cumulative, draws).clamp_(max=gradient.shape[-1] - 1)
         logits.backward(gradient.scatter_add_(-1, sampled, -torch.ones_like(draws)))
-    found = {f"{name}.tokens": torch.cat(rows) for name, rows in watched.by_token.items()}
+    found = {f"{name}.tokens": rows for name, rows in watched.by_token.items()}
     return found | {f"{name}.channels": (sums / sums.sum()).nan_to_num() for name, sums in watched.by_channel.items()}

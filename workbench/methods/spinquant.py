@@ -73,8 +73,8 @@ class _Pool:
 class _Sampled(Watched):
     """Also keeps the activations that R1 and R2 turn, each with the square of its gradient."""
 
-    def __init__(self, base: FloatLayers, plan: Plan) -> None:
-        super().__init__(base)
+    def __init__(self, base: FloatLayers, plan: Plan, tokens: Tensor) -> None:
+        super().__init__(base, tokens)
         self.plan = plan
         self.found: dict[_Kind, list[tuple[Tensor, Tensor]]] = defaultdict(list)
         self.input_energy: dict[str, float] = defaultdict(float)  # the sum over tokens of |g|^2 |x|^2
@@ -111,8 +111,8 @@ class _Sampled(Watched):
 
 
 def _pools(source: FloatLayers, plan: Plan, tokens: Tensor, run: Run) -> list[_Pool]:
-    sampled = _Sampled(source, plan)
-    importance = backpropagate(sampled, tokens, run.checkpointing, run.description)
+    sampled = _Sampled(source, plan, tokens)
+    importance = backpropagate(sampled, run.checkpointing, run.description)
     for layer, energy in sampled.input_energy.items() if _counts_weights(plan) else ():
         of_rows = importance[f"{layer}.channels"] * energy
         sampled.keep(sampled.rotation_before(layer), plan.schemes[layer].weights, True, source.weight(layer), of_rows)
