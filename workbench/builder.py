@@ -102,8 +102,8 @@ class Builder:
             objective = Objective.examples(self.source(), examples["training"], examples["validation"], tokens)
         else:
             training, validation = map(self._tokens, self.texts.for_distillation(self.draft, options))
-            batches = (training, options.batch) if isinstance(options, QLoRA) else (None, 0)
-            objective = Objective.distillation(self.source(), validation, *batches, self.name)
+            batches = training.split(options.batch) if isinstance(options, QLoRA) else ()
+            objective = Objective.distillation(self.source(), validation, batches, self.name)
         checkpointing = wants_checkpointing(self.draft, options.checkpointing)
         with live_curve(objective.unit) as watch:
             yield Run(objective, steps, options.seed, checkpointing, self.store, key, f"{self.name}: {what}", watch)

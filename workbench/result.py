@@ -121,7 +121,8 @@ class Result(View):
         if not plan.ranks:
             raise UserError(f"{self.name!r} has no adapters. Give its recipe QLoRA().")
         recipe = self.recipe
-        if recipe.rotation or recipe.scaling or recipe.checkpoint or getattr(recipe.adapter, "qat_steps", 0):
+        has_qat = isinstance(recipe.adapter, QLoRA) and recipe.adapter.qat_steps
+        if recipe.rotation or recipe.scaling or recipe.checkpoint or has_qat:
             raise UserError(
                 "These adapters fit weights that were rotated, scaled or trained, which PEFT's format cannot hold. "
                 "Export the result, or train on a plain backbone."

@@ -2,6 +2,7 @@
 
 import base64
 import json
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -96,7 +97,7 @@ def test_in_a_study_of_its_source_it_has_kl_and_exports(kind, tmp_path):
     released = write(tmp_path / "Llama-3.2-1B-Instruct-INT4_EO8", kind, torch.float32)
     study = wb.Study(write(tmp_path / "source", "float"), evaluation=SHORT).run({"meta": released, "rtn": "int4-rtn"})
     assert 0 < study["meta"].row()["kl"] < 3 * study["rtn"].row()["kl"]
-    assert "moved them by up to 0.4%" in study["meta"].notes()[0]
+    assert re.search(r"moved them by up to 0\.[34]%", study["meta"].notes()[0])  # half a step of bf16
     export = study["meta"].export("xnnpack", tmp_path / "out", context=64, prefill=16)
     assert study["meta"].parity(export).blamed == "prepare"
     assert (export.folder / "tokenizer.model").read_bytes() == (released / "tokenizer.model").read_bytes()

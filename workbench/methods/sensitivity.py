@@ -44,9 +44,9 @@ def measure_sensitivity(
     for layers, inputs in float_inputs(source, tokens, description):
         if isinstance(options := plan.recipe.rounding, GPTQ) and not (layers == [HEAD] and plan.shares_head):
             # What is left of each input's error once the others have made up for it.
-            factors: Sequence[Tensor | int]
-            factors = token_factors(importance, layers) if options.loss_aware else [1] * len(inputs)
-            solver = Solver(gram(x * factor for x, factor in zip(inputs, factors, strict=True)), None, options)
+            factors = token_factors(importance, layers)
+            weighted = map(torch.mul, inputs, factors) if options.loss_aware else inputs
+            solver = Solver(gram(weighted), None, options)
             spread = solver.spread[solver.restore][:, solver.restore]
             inputs = [x @ spread.T for x in inputs]
         energies = torch.cat(inputs).flatten(0, 1).square_()

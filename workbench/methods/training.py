@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -44,15 +44,14 @@ class Objective:
     @classmethod
     @torch.no_grad()
     def distillation(
-        cls, source: FloatLayers, validation: Tensor, training: Tensor | None, batch: int, name: str
+        cls, source: FloatLayers, validation: Tensor, training: Sequence[Tensor], name: str
     ) -> "Objective":
-        def batches(tokens: Tensor, size: int) -> list[Batch]:
-            tokens = tokens.to(source.device)
-            hidden = final_hidden(source.architecture, source, tokens, f"{name}: running the teacher")
-            pairs = zip(tokens.split(size), hidden.split(size), strict=True)
-            return [Batch(each, torch.ones_like(each, dtype=torch.bool), teacher) for each, teacher in pairs]
-
-        return cls(source, [] if training is None else batches(training, batch), batches(validation, len(validation)))
+        """From batches of windows, [B, T]."""
+        tokens = torch.cat([validation, *training]).to(source.device)
+        hidden = final_hidden(source.architecture, source, tokens, f"{name}: running the teacher")
+        sizes = [len(each) for each in (validation, *training)]
+        first, *others = map(Batch, *(each.split(sizes) for each in (tokens, torch.ones_like(tokens).bool(), hidden)))
+        return cls(source, others, [first])
 
     @classmethod
     def examples(
