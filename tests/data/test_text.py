@@ -8,6 +8,7 @@ from tests import tiny
 from workbench.bundled import bundled
 from workbench.data import text as text_module
 from workbench.data.documents import documents
+from workbench.data.sources import read_rows
 from workbench.data.windows import WindowReader, overlap
 from workbench.store import Store
 
@@ -140,3 +141,18 @@ def test_builtin_splits_are_disjoint_and_each_has_every_genre():
     splits = [pd.read_json(file, lines=True) for file in files]
     assert pd.concat(splits).text.is_unique
     assert [split.genre.nunique() for split in splits] == [9, 9, 9]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "answer"),
+    [
+        ("dates.jsonl", '{"question": "q", "answer": "1951-12-25"}\n{"question": "none"}\n', "1951-12-25"),
+        ("codes.csv", 'question,"note, too",answer\nq,,007\n', "007"),
+    ],
+)
+def test_answers_that_look_like_dates_or_numbers_stay_as_written(tmp_path, name, content, answer):
+    (tmp_path / name).write_text(content)
+    rows, _ = read_rows(wb.Text(tmp_path / name), "calibration")
+    assert [document.text for document in documents(rows, None, TOKENIZER, name)] == [
+        f"[user]q</s>[assistant]{answer}</s>"
+    ]

@@ -15,8 +15,9 @@ _TEXT_COLUMNS = ("messages", "conversations", "conversation", "text", "content",
 _QUESTIONS, _DETAILS = ("instruction", "prompt", "question"), ("input", "context")
 _ANSWERS = ("output", "response", "completion", "answer")
 _ROLES = {"human": "user", "gpt": "assistant"}
-# For questions and answers on a model that has no template of its own.
-_PLAIN = "{% for m in messages %}{{ m.content }}{{ eos_token if m.role == 'assistant' else '\n\n' }}{% endfor %}"
+# For questions and answers on a model that has no template of its own. A blank line would be tokenized differently
+# at the end of a prompt than before an answer.
+_PLAIN = "{% for m in messages %}{{ m.content }}{{ eos_token if m.role == 'assistant' else '\n' }}{% endfor %}"
 _OPEN, _CLOSE = "\ufdd0", "\ufdd1"  # noncharacters, which Unicode sets aside for such use inside a program
 _MARKS = re.compile(f"[{_OPEN}{_CLOSE}]")
 

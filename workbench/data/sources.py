@@ -1,7 +1,10 @@
-"""Read rows from files and the hub, through `datasets`."""
+"""Read rows from files and the hub."""
 
+import csv
 import glob
 import itertools
+import json
+import re
 import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -17,6 +20,7 @@ from workbench.errors import UserError, first_line
 Row = Mapping[str, Any]
 MAX_ROWS = 20_000
 _ENCODING = "utf-8-sig"
+_NOT_SPACE = re.compile(r"\S")
 _SPLIT_PREFERENCE: dict[Role, list[str]] = {
     "calibration": ["train"],
     "evaluation": ["test", "validation", "train"],
@@ -44,21 +48,37 @@ def _read_file(path: Path) -> list[Row]:
     if path.stat().st_size == 0:
         return []
     suffix, pattern = path.suffix.lower(), glob.escape(str(path.resolve()))
+    if suffix in (".jsonl", ".json"):
+        return _read_json(path)
     with tempfile.TemporaryDirectory() as scratch:  # its own cache would keep a copy of the user's text
         if suffix == ".parquet":
             table = datasets.Dataset.from_parquet(pattern, cache_dir=scratch)
-        elif suffix in (".jsonl", ".json"):
-            table = datasets.Dataset.from_json(pattern, cache_dir=scratch, encoding=_ENCODING)
         elif suffix in (".csv", ".tsv"):
             with path.open(encoding=_ENCODING) as file:
                 header = next((line for line in file if line.strip()), "")
             # A header of one column has no separator, and then neither have the rows: their commas are text.
             separator = max("\x1f,;\t", key=header.count)
-            options = {"keep_default_na": False, "index_col": False, "skipinitialspace": True}
+            columns = len(next(csv.reader([header], delimiter=separator, skipinitialspace=True), []))
+            as_written = dict.fromkeys(range(columns), str)  # or "007" would become 7
+            options = {"converters": as_written, "keep_default_na": False, "index_col": False, "skipinitialspace": True}
             table = datasets.Dataset.from_csv(pattern, cache_dir=scratch, encoding=_ENCODING, sep=separator, **options)
         else:
             table = datasets.Dataset.from_text(pattern, cache_dir=scratch, encoding=_ENCODING, sample_by="document")
         return list(table.select(evenly_spaced(len(table), MAX_ROWS)))
+
+
+def _read_json(path: Path) -> list[Row]:
+    """One array, or values one after another. Arrow's reader would turn text such as "2024-05-01" into timestamps."""
+    text, decoder, end = path.read_text(encoding=_ENCODING), json.JSONDecoder(), 0
+    values: list[Any] = []
+    while start := _NOT_SPACE.search(text, end):
+        value, end = decoder.raw_decode(text, start.start())
+        values.append(value)
+    values = values[0] if len(values) == 1 and isinstance(values[0], list) else values
+    rows = [values[index] for index in evenly_spaced(len(values), MAX_ROWS)]
+    rows = [row if isinstance(row, dict) else {"text": row} for row in rows]
+    blank = dict.fromkeys(name for row in rows for name in row)
+    return [blank | row for row in rows]
 
 
 def _read_hub(text: Text, role: Role) -> tuple[list[Row], str]:
