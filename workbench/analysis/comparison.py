@@ -41,7 +41,7 @@ def compare(rows: list[Row], scores: Mapping[str, Arrays]) -> list[Row]:
 
 
 def recommend(candidates: list[Row], scores: Mapping[str, Arrays], limits: str) -> tuple[str, str]:
-    """The candidate with the least KL, and the evidence for it in words. KL cannot judge a fine-tune, so perplexity does."""
+    """The candidate with the least KL, and the evidence for it in words. Among fine-tunes, perplexity decides."""
     by_perplexity = any(row["fine_tuned"] or row["kl"] is None for row in candidates)
     best, *others = ranked(candidates, by_perplexity)
     name = best["recipe"]

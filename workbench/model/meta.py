@@ -66,8 +66,8 @@ def _read_tensors(path: Path, head_dim: int) -> dict[str, Tensor]:
         stored = {name: tensor.detach() for name, tensor in stored.get("model", stored).items()}
     except Exception as error:  # a bad archive and a refused pickle raise many kinds
         raise UserError(
-            f"{path} is cut short, or holds more than tensors, and pickled code is never run ({first_line(error)[:80]}). "
-            "Download it again."
+            f"{path} is cut short, or holds more than tensors, and pickled code is never run "
+            f"({first_line(error)[:80]}). Download it again."
         ) from None
     tensors = {}
     for name, tensor in stored.items():
