@@ -1,3 +1,6 @@
+import csv
+import hashlib
+import io
 import json
 import os
 import re
@@ -5,8 +8,10 @@ import subprocess
 import sys
 from pathlib import Path
 
+import nbformat
 import pytest
 
+from tests import task_files
 from workbench.studyfile import StudyFile
 
 ROOT = Path(__file__).parents[1]
@@ -63,27 +68,66 @@ def test_a_mistake_is_one_line_and_status_2(llama, arguments, message):
     assert message in done.stderr
 
 
-def test_report_is_one_self_contained_page(llama, tmp_path):
+def test_report_is_a_page_with_its_notebook_and_figures_and_repeats_from_an_empty_store(llama, tmp_path):
     (tmp_path / "mine.toml").write_text('preset = "int4-gptq"')
+    task_files.write(task_files.items("piqa"), tmp_path / "questions.jsonl")
     (tmp_path / "study.toml").write_text(f"""
 model = {json.dumps(os.path.relpath(llama, tmp_path))}
 evaluation = {{windows = 4}}
+tasks = [{{source = "questions.jsonl", limit = 6}}]
+diagnose = true
 [recipes]
-plain = "int4-rtn"
+"=1+1" = "int4-rtn"
 "<b>mine</b>" = "mine.toml"
 wide = {{weights = "fp8"}}
 [export]
 prefill = 16
 out = "shipped"
-prompt = "<i>Hi</i>"
+prompt = "@<i>Hi</i>"
 """)
-    assert len(rows("report", tmp_path / "study.toml", "--out", tmp_path / "report.html")) == 3
-    page = (tmp_path / "report.html").read_text(encoding="utf-8")
-    assert "&lt;b&gt;mine&lt;/b&gt; keeps the most quality" in page
-    assert page.count('src="data:image/png') == 3
+    first = rows("report", tmp_path / "study.toml", "--out", tmp_path / "out/report.html")
+    files = {file.suffix: file.read_text(encoding="utf-8-sig") for file in (tmp_path / "out").iterdir()}
+    page, record = files[".html"], json.loads(files[".json"])
+    assert page.index("&lt;b&gt;mine&lt;/b&gt; keeps the most quality") < page.index("<table")
+    assert page.count('src="data:image/png') == 9
     assert not re.search(r'<script|<link|<b>|<i>|(src|href)="(?!data:|#)', page)
-    assert str(tmp_path) not in page
+    assert not any(str(tmp_path.parent) in text for text in files.values())
     assert (tmp_path / "shipped/model.pte").exists()
+    assert "study_file = '../study.toml'" in nbformat.reads(files[".ipynb"], 4).cells[0].source
+
+    table = list(csv.DictReader(io.StringIO(files[".csv"])))
+    assert (table[0]["recipe"], float(table[0]["kl"])) == ("'=1+1", first[0]["kl"])
+    assert [row["prompt"] for row in table if row["table"] == "generation"] == ["'@<i>Hi</i>"]
+    corpus = hashlib.sha256((ROOT / "data/corpus/evaluation.jsonl").read_bytes()).hexdigest()
+    assert record["provenance"]["data"]["evaluation"]["sha256"] == corpus
+    assert corpus in page
+
+    rows("report", tmp_path / "study.toml", "--out", tmp_path / "out/report.html", "--store", tmp_path / "empty")
+    again = json.loads((tmp_path / "out/report.json").read_text())
+    assert again.pop("profile") != record.pop("profile")
+    assert again == record
+
+
+def test_a_report_never_replaces_the_users_own_files(llama, tmp_path):
+    (tmp_path / "study.toml").write_text(f'model = "{llama}"\nrecipes = ["fp8"]')
+    (tmp_path / "data.csv").write_text("mine")
+    done = run("report", tmp_path / "study.toml", "--out", tmp_path / "data.html")
+    assert (done.returncode, (tmp_path / "data.csv").read_text()) == (2, "mine")
+
+
+def test_tasks_diagnose_and_bench(llama, tmp_path):
+    task = ["--task", ROOT / "data/tasks/everyday.csv", "--limit", "10"]
+    (row,) = rows("compare", llama, "--recipe", "int4-rtn", *task)
+    assert row["everyday_acc_norm_low"] <= row["everyday_acc_norm"] < row["everyday_acc_norm_high"]
+    assert "too few to tell" in run("parity", llama, "--recipe", "int4-rtn", *LENGTHS, *task).stdout
+
+    layers = rows("diagnose", llama, "--recipe", "int4-rtn", "--suggest", recipe := tmp_path / "next.toml")
+    assert [row["rank"] for row in layers] == list(range(1, 24))
+    job = ["bench", llama, "--recipe", recipe, *LENGTHS]
+    (tmp_path / "baseline.json").write_text(json.dumps(rows(*job)))
+    recipe.write_text('preset = "int4-rtn"')
+    done = run(*job, "--baseline", tmp_path / "baseline.json")
+    assert (done.returncode, "KL rose" in done.stdout) == (1, True)
 
 
 def test_report_without_an_export(llama, tmp_path):

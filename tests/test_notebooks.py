@@ -18,6 +18,7 @@ def outputs(notebook):
 def test_notebook_runs_on_a_tiny_model_and_is_committed_with_outputs(path, llama, tmp_path, monkeypatch):
     monkeypatch.chdir(path.parent)
     notebook, small = nbformat.read(path, 4), {"model": str(llama), "out": str(tmp_path), "steps": 8}
+    small |= {"limit": 12, "budgets": [0.25, 0.26, 0.27], "context": 64, "max_kl": 10}
     executed = execute(path, {name: small[name] for name in papermill.inspect_notebook(path).keys() & small.keys()})
     committed = outputs(notebook)
     assert [output.output_type for output in outputs(executed)] == [output.output_type for output in committed]

@@ -4,10 +4,13 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from workbench.benchmark import bench
+    from workbench.data.tasks import Task
     from workbench.data.text import Text
     from workbench.errors import UserError
     from workbench.export import Export
     from workbench.formats import FP8, NF4, Int
+    from workbench.functions import Function
     from workbench.options import AWQ, GPTQ, HQQ, PEFT, Nearest, OnlineHadamard, QLoRA, QuaRot, SmoothQuant, SpinQuant
     from workbench.recipe import PRESETS, Recipe
     from workbench.study import Study
@@ -22,6 +25,7 @@ __all__ = [
     "PEFT",
     "PRESETS",
     "Export",
+    "Function",
     "Int",
     "Nearest",
     "OnlineHadamard",
@@ -31,12 +35,15 @@ __all__ = [
     "SmoothQuant",
     "SpinQuant",
     "Study",
+    "Task",
     "Text",
     "UserError",
+    "bench",
 ]
 
 _HOMES = {"Text": "data.text", "UserError": "errors", "Export": "export", "Study": "study"}
 _HOMES |= {"FP8": "formats", "NF4": "formats", "Int": "formats", "PRESETS": "recipe", "Recipe": "recipe"}
+_HOMES |= {"Task": "data.tasks", "Function": "functions", "bench": "benchmark"}
 
 
 def __getattr__(name: str) -> Any:

@@ -16,9 +16,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from workbench.analysis.mixing import choices, choose_formats
-from workbench.data.windows import DEFAULT_LENGTH, Windows
+from workbench.data.windows import DEFAULT_LENGTH, Trace, Windows
 from workbench.display.live import live_curve
 from workbench.formats import parse_format
+from workbench.functions import Function
 from workbench.model import peft
 from workbench.model.checkpoint import Checkpoint
 from workbench.model.plan import Plan
@@ -84,6 +85,25 @@ class Builder:
         released = self.checkpoint.released
         return FloatLayers(self.checkpoint, device or self.device, released.hadamards if released else None)
 
+    def check_text(self) -> None:
+        self.texts.check(self.draft)
+
+    def traces(self) -> list[tuple[str, Trace]]:
+        return self.texts.traces(self.draft)
+
+    def origin(self) -> dict[str, Any]:
+        """What it was made from, as exports, saved results and reports record it. They travel, so it holds no paths."""
+        return {
+            "recipe": self.recipe.with_paths(lambda path: Path(path).name).model_dump(mode="json"),
+            "weights_hash": self.checkpoint.weights_key,
+            "calibration_hash": self.calibrated_on()[1],
+            "adapters_hash": self.adapter_inputs_key(),
+        }
+
+    def calibrated_on(self) -> tuple[str | None, str | None]:
+        """The calibration text's name and key."""
+        return next(((str(windows), windows.key) for windows in self.texts.seen_by(self.draft)), (None, None))
+
     # Training
 
     def _training_key(self, options: SpinQuant | QLoRA, *ignored: str) -> Any:
@@ -111,7 +131,7 @@ class Builder:
     def histories(self) -> dict[str, History]:
         """What happened in each training run, by what it trained."""
         adapter = self.recipe.adapter
-        folders = {"Rotations": self._rotations()} if self.draft.learns_rotation else {}
+        folders = {"Rotations": self.rotations()} if self.draft.learns_rotation else {}
         if isinstance(adapter, QLoRA):
             folders |= {"QAT": self._qat(adapter)} if adapter.qat_steps else {}
             folders |= {"Adapters": self._adapters(adapter)} if adapter.steps else {}
@@ -127,7 +147,7 @@ class Builder:
         formats = draft.describe(), self.recipe.rounding.method
         return self._key("learned", self._training_key(rotation), draft.rotations, formats)
 
-    def _rotations(self) -> Path:
+    def rotations(self) -> Path:
         key, rotation = self._rotations_key(), self.recipe.rotation
 
         def compute() -> tuple[dict[str, Tensor], History | None]:
@@ -145,25 +165,41 @@ class Builder:
     def basis_key(self) -> str:
         scaling = self.recipe.scaling
         scales = scaling and (scaling.model_dump(), self.draft.describe(), self._calibration.key)
-        return self._key(self._rotations_key(), scales, self.draft.hadamards)
+        transform = self.recipe.transform and self.recipe.transform.model_dump()
+        return self._key(self._rotations_key(), scales, self.draft.hadamards, transform)
+
+    def _rotated(self, device: str) -> FloatLayers:
+        from workbench.methods.rotation import Rotated
+        from workbench.methods.storage import load_tensors
+
+        source = self.source(device)
+        return Rotated(source, load_tensors(self.rotations(), device)) if self.draft.rotations else source
+
+    def scales(self) -> Path:
+        def compute() -> tuple[dict[str, Tensor], None]:
+            from workbench.methods.scaling import find_scales
+
+            return find_scales(self._rotated(self.device), self.draft, self._tokens(), f"{self.name}: scaling"), None
+
+        return self._folder(self.basis_key(), compute)
+
+    def equivalent(self, device: str | None = None) -> FloatLayers:
+        """The source model in the recipe's basis, whose layers compare one for one with the quantized ones."""
+        from workbench.methods.rotation import WithHadamards
+        from workbench.methods.scaling import Scaled
+        from workbench.methods.storage import load_tensors
+
+        layers = self._rotated(device or self.device)
+        if self.recipe.scaling:
+            layers = Scaled(layers, load_tensors(self.scales(), layers.device))
+        return WithHadamards(layers, self.draft.hadamards) if self.recipe.rotation else layers
 
     def basis(self, device: str | None = None) -> FloatLayers:
         """The float model that is rounded."""
-        from workbench.methods.rotation import Rotated, WithHadamards
-        from workbench.methods.scaling import Scaled, find_scales
-        from workbench.methods.storage import load_tensors
+        from workbench.methods.custom import Transformed
 
-        def rotated(device: str) -> FloatLayers:
-            source = self.source(device)
-            return Rotated(source, load_tensors(self._rotations(), device)) if self.draft.rotations else source
-
-        def scales() -> tuple[dict[str, Tensor], None]:
-            return find_scales(rotated(self.device), self.draft, self._tokens(), f"{self.name}: scaling"), None
-
-        layers = rotated(device or self.device)
-        if self.recipe.scaling:
-            layers = Scaled(layers, load_tensors(self._folder(self.basis_key(), scales), layers.device))
-        return WithHadamards(layers, self.draft.hadamards) if self.recipe.rotation else layers
+        layers = self.equivalent(device)
+        return Transformed(layers, self.recipe.transform) if self.recipe.transform else layers
 
     def outliers(self) -> dict[str, dict[str, float]]:
         windows = Windows("", self.texts.evaluation.tokens[:2])
@@ -224,7 +260,7 @@ class Builder:
 
     def _rounded_key(self) -> str:
         rounding = self.recipe.rounding
-        start = self.pass_key() if isinstance(rounding, GPTQ) else self.basis_key()
+        start = self.pass_key() if self.recipe.rounds_on_text else self.basis_key()
         return self._key(start, self.plan.describe(), rounding.model_dump(exclude={"windows"}))
 
     def _stored_codes(self, key: str) -> StoredCodes:
@@ -234,6 +270,7 @@ class Builder:
 
     def rounded(self, *companions: Builder) -> StoredCodes:
         """The codes before any training. Companions with the same `pass_key` are rounded in the same pass."""
+        from workbench.methods.custom import round_with
         from workbench.methods.quantize import calibrate, released_codes, round_without_data
 
         by_key = {each._rounded_key(): each for each in reversed((self, *companions))}
@@ -245,6 +282,9 @@ class Builder:
             is_weighted = any(getattr(each.recipe.rounding, "loss_aware", False) for each in jobs)
             importance = self.importance() if is_weighted else None
             calibrate(self.basis(), list(jobs.values()), self._tokens(), importance, description)
+        elif jobs and isinstance(self.recipe.rounding, Function):
+            tokens = self._tokens() if self.recipe.rounds_on_text else None
+            round_with(self.recipe.rounding, self.basis(), jobs[self], tokens, description)
         elif jobs and self.draft.released:
             jobs[self].fill(partial(released_codes, self.checkpoint, self.plan))
         elif jobs:

@@ -1,7 +1,5 @@
 """The command line. Commands import what they need, so that --help is instant."""
 
-import json
-import math
 import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -11,6 +9,9 @@ import typer
 from workbench.errors import UserError, WorkbenchError
 
 if TYPE_CHECKING:
+    from workbench.data.tasks import Task
+    from workbench.display.accuracy import Accuracy
+    from workbench.display.views import Rows
     from workbench.recipe import RecipeLike
     from workbench.study import Study
 
@@ -33,6 +34,15 @@ Context = Annotated[int | None, typer.Option(help="The KV cache's length.  [defa
 Prefill = Annotated[int | None, typer.Option(help="The most tokens in one call.  [default: 128]")]
 StoreFolder = Annotated[Path | None, typer.Option(help="Where results are kept.  [default: the user's cache]")]
 MaxMB = Annotated[float | None, typer.Option(help="The size that the recipe auto must fit, in MB of exported files.")]
+TaskNames = Annotated[
+    list[str] | None,
+    typer.Option(
+        help="hellaswag, arc_easy, arc_challenge, piqa, lambada or wikitext; a file; NAME=FILE; or lm-eval:NAME. "
+        "Repeat it for each task."
+    ),
+]
+Limit = Annotated[int | None, typer.Option(help="How many of each task's items to draw at random.  [default: all]")]
+Seed = Annotated[int, typer.Option(help="The seed of that draw.")]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON array of rows.")]
 
 
@@ -40,6 +50,9 @@ Json = Annotated[bool, typer.Option("--json", help="Print one JSON array of rows
 def compare(
     model: Model,
     recipe: Annotated[list[str], typer.Option(help="A preset or a recipe file. Repeat it for each recipe.")],
+    task: TaskNames = None,
+    limit: Limit = None,
+    seed: Seed = 0,
     max_mb: MaxMB = None,
     calibration: Calibration = "builtin",
     evaluation: Evaluation = "builtin",
@@ -48,9 +61,10 @@ def compare(
     as_json: Json = False,
 ) -> None:
     """Rank recipes by quality and size."""
-    recipes = _recipes(recipe, max_mb)
-    comparison = _study(model, recipes, calibration, evaluation, store, windows).run(recipes).compare()
-    _show(comparison, comparison.rows, as_json)
+    recipes, tasks = _recipes(recipe, max_mb), _tasks(task, limit, seed)
+    study = _study(model, recipes, calibration, evaluation, store, windows)
+    study._pipeline.exams(tasks, [result._model for result in study.add(recipes)])
+    _show_with_tasks(study.run(recipes).compare(), study.tasks(tasks) if tasks else None, as_json)
 
 
 @app.command()
@@ -59,6 +73,9 @@ def parity(
     recipe: RecipeName,
     target: Target = "xnnpack",
     export: Annotated[Path | None, typer.Option(help="Check this export folder, in place of a new export.")] = None,
+    task: TaskNames = None,
+    limit: Limit = None,
+    seed: Seed = 0,
     context: Context = None,
     prefill: Prefill = None,
     max_mb: MaxMB = None,
@@ -71,10 +88,83 @@ def parity(
     """Score float, prepare, convert and device, and say where quality went."""
     from workbench.export import Export
 
+    recipes, tasks = _recipes([recipe], max_mb), _tasks(task, limit, seed)
+    study = _study(model, recipes, calibration, evaluation, store, windows, target)
+    (result,) = study.add(recipes)
+    study._pipeline.exams(tasks, [result._model])
+    files = Export(export, store=store) if export else None
+    checked = result.parity(files or target, context=context, prefill=prefill)
+    if tasks and not (files or checked.rows[-1].get("unavailable")):
+        files = result.export(target, context=context, prefill=prefill)
+    _show_with_tasks(checked, result.tasks(tasks, files) if tasks else None, as_json)
+
+
+@app.command()
+def diagnose(
+    model: Model,
+    recipe: RecipeName,
+    stage: Annotated[str, typer.Option(help="prepare, convert, or a target for its device stage.")] = "convert",
+    against: Annotated[str | None, typer.Option(help="An earlier stage.  [default: float]")] = None,
+    export: Annotated[Path | None, typer.Option(help="Diagnose this export folder, in place of --stage.")] = None,
+    suggest: Annotated[Path | None, typer.Option(help="Write the suggested recipe to this TOML file.")] = None,
+    context: Annotated[int | None, typer.Option(help="How far to follow KL by position.  [default: 2048]")] = None,
+    max_mb: MaxMB = None,
+    calibration: Calibration = "builtin",
+    evaluation: Evaluation = "builtin",
+    store: StoreFolder = None,
+    as_json: Json = False,
+) -> None:
+    """Rank the layers by what quantizing each one costs, and suggest a recipe."""
+    from workbench.export import Export
+
     recipes = _recipes([recipe], max_mb)
-    (result,) = _study(model, recipes, calibration, evaluation, store, windows, target).add(recipes)
-    checked = result.parity(Export(export, store=store) if export else target, context=context, prefill=prefill)
-    _show(checked, checked.rows, as_json)
+    (result,) = _study(model, recipes, calibration, evaluation, store).add(recipes)
+    found = result.diagnose(Export(export, store=store) if export else stage, against, context=context)
+    _show(found, found.rows, as_json)
+    if suggest and found.suggestion:
+        found.suggestion.save(suggest)
+        print(f"Wrote {suggest}. Run it with --recipe.", file=sys.stderr)
+
+
+@app.command()
+def bench(
+    models: Annotated[str, typer.Argument(help="Hub ids or folders, with commas between them.")],
+    recipe: Annotated[list[str], typer.Option(help="A preset or a recipe file. Repeat it for each recipe.")],
+    target: Annotated[list[str] | None, typer.Option(help="Repeat it for each backend.  [default: xnnpack]")] = None,
+    baseline: Annotated[Path | None, typer.Option(help="An earlier run's rows, from --out or --json.")] = None,
+    out: Annotated[Path | None, typer.Option(help="Write the rows here, and ExecuTorch's records beside them.")] = None,
+    speed_tolerance: Annotated[float, typer.Option(help="The share of its speed that a program may lose.")] = 0.1,
+    context: Context = None,
+    prefill: Prefill = None,
+    max_mb: MaxMB = None,
+    calibration: Calibration = "builtin",
+    evaluation: Evaluation = "builtin",
+    windows: Annotated[int | None, typer.Option(help="How many windows of text to score.  [default: 8]")] = None,
+    store: StoreFolder = None,
+    as_json: Json = False,
+) -> None:
+    """Export, score and time every combination. Exits with 1 if one fails, or is worse than the baseline."""
+    from workbench import benchmark
+    from workbench.data.text import Text
+
+    found = benchmark.bench(
+        [name.strip() for name in models.split(",") if name.strip()],
+        _recipes(recipe, max_mb),
+        target or "xnnpack",
+        context=context,
+        prefill=prefill,
+        baseline=baseline,
+        speed_tolerance=speed_tolerance,
+        out=out,
+        calibration=calibration,
+        evaluation=Text(evaluation, windows=windows),
+        store=store,
+    )
+    _show(found, found.rows, as_json)
+    if not found.passed:
+        if as_json:
+            print(found, file=sys.stderr)
+        raise typer.Exit(1)
 
 
 @app.command()
@@ -125,11 +215,11 @@ def report(
     store: StoreFolder = None,
     as_json: Json = False,
 ) -> None:
-    """Run a study file, and write one self-contained HTML page."""
-    from workbench.studyfile import write_report
+    """Run a study file, and write a self-contained HTML page, with its notebook, CSV and JSON beside it."""
+    from workbench.report import write_report
 
     comparison = write_report(study, out, store).compare()
-    _show(f"{comparison}\n\nWrote {out}", comparison.rows, as_json)
+    _show(f"{comparison}\n\nWrote {out}, and its notebook, CSV and JSON.", comparison.rows, as_json)
 
 
 @app.command()
@@ -159,6 +249,14 @@ def _recipes(names: list[str], max_mb: float | None) -> dict[str, "RecipeLike"]:
     return {name: within(name, max_mb) for name in names}
 
 
+def _tasks(names: list[str] | None, limit: int | None, seed: int) -> list["Task"]:
+    from workbench.data.tasks import as_tasks
+
+    if limit is not None and not names:
+        raise UserError("--limit is for --task. Add one, or use --windows for the evaluation text.")
+    return as_tasks(names, limit, seed) if names else []
+
+
 def _study(
     model: str,
     recipes: dict[str, "RecipeLike"],
@@ -176,11 +274,16 @@ def _study(
 
 
 def _show(view: object, rows: list[dict[str, Any]], as_json: bool) -> None:
-    def plain(value: Any) -> Any:
-        return None if isinstance(value, float) and not math.isfinite(value) else value  # JSON has no NaN
+    from workbench.values import to_json
 
-    print(
-        json.dumps([{name: plain(value) for name, value in row.items()} for row in rows], indent=1) if as_json else view
+    print(to_json(rows) if as_json else view)
+
+
+def _show_with_tasks(view: "Rows", accuracy: "Accuracy | None", as_json: bool) -> None:
+    _show(
+        f"{view}\n\n{accuracy}" if accuracy else view,
+        accuracy.merged_into(view.rows) if accuracy else view.rows,
+        as_json,
     )
 
 

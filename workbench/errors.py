@@ -30,3 +30,8 @@ def unknown(kind: str, name: str, choices: Iterable[str]) -> UserError:
 def first_line(error: BaseException) -> str:
     """A library's error, cut down to fit in one of our messages."""
     return (str(error).strip() or type(error).__name__).splitlines()[0].rstrip(".")
+
+
+def describe_failure(error: Exception) -> str:
+    """For a record of something that failed while the rest went on."""
+    return str(error) if isinstance(error, WorkbenchError) else f"{type(error).__name__}: {first_line(error)}"

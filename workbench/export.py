@@ -4,11 +4,12 @@ from pathlib import Path
 from typing import Any
 
 from workbench.display.blocks import Block, Facts, View
-from workbench.display.views import Profile
+from workbench.display.profile import Profile
+from workbench.engines import generate_on_host
 from workbench.errors import UserError
-from workbench.model.checkpoint import TOKENIZER_FILES, load_tokenizer
-from workbench.progress import track
-from workbench.runtimes.launch import on_host, runtime_key
+from workbench.measure.requests import Prompt
+from workbench.model.checkpoint import TOKENIZER_FILES, encode_prompt, load_tokenizer
+from workbench.runtimes.launch import runtime_key
 from workbench.runtimes.profile import profile
 from workbench.store import Store, digest
 from workbench.targets import find_target
@@ -58,15 +59,9 @@ class Export(View):
 
         def compute() -> str:
             tokenizer = load_tokenizer(self.folder)
-            if chat and tokenizer.chat_template:
-                turn = [{"role": "user", "content": prompt}]
-                tokens = tokenizer.apply_chat_template(turn, add_generation_prompt=True, return_dict=True).input_ids
-            else:
-                tokens = tokenizer(prompt).input_ids
-            if not tokens:
-                raise UserError("The prompt is empty. Give some text to continue.")
-            new = on_host("generate", self.folder, tokens, max_tokens)
-            return str(tokenizer.decode(list(track(new, "Generating", "token", max_tokens)), skip_special_tokens=True))
+            tokens = encode_prompt(tokenizer, prompt, chat)
+            (new,) = generate_on_host(self.folder, [Prompt(tokens, max_tokens, self.manifest["eos_ids"])], "Generating")
+            return str(tokenizer.decode(new[: max(max_tokens, 0)], skip_special_tokens=True))
 
         files = [self._store.file_hash(self.folder / name) for name in TOKENIZER_FILES if (self.folder / name).exists()]
         return str(self._store.json("generations", self._run_key(files, prompt, max_tokens, chat), compute))

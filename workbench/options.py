@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal, get_args
 from pydantic import BeforeValidator, Field
 
 from workbench.errors import unknown
+from workbench.functions import Function
 from workbench.values import Value
 
 Location = Annotated[str, BeforeValidator(lambda value: str(value) if isinstance(value, Path) else value)]
@@ -31,7 +32,7 @@ class GPTQ(Value):
 
     `refit` is how far each layer first moves towards undoing the error of the layers before it, from 0 to 1.
     `loss_aware` weights each token by how much the model's output depends on it, which takes a backward pass.
-    `windows` is how much text to read, unless the study's `Text` says.
+    `windows` is how much text to read, unless the study's `Text` says. With a `seed` they are drawn at random.
     """
 
     method: Literal["gptq"] = "gptq"
@@ -40,6 +41,7 @@ class GPTQ(Value):
     scale_search: bool = True
     loss_aware: bool = False
     windows: int | None = Field(default=None, ge=2)
+    seed: int | None = Field(default=None, ge=0, lt=2**32)
 
 
 class Training(Value):
@@ -124,6 +126,8 @@ def _by_name(kind: str, *classes: type[Value]) -> BeforeValidator:
     known = {each.model_fields["method"].default: each for each in classes}
 
     def parse(value: Any) -> Any:
+        if Function in classes and callable(value) and not isinstance(value, type):
+            return Function(value)
         if not isinstance(value, str | Mapping):
             return value
         options: dict[str, Any] = {"method": value} if isinstance(value, str) else dict(value)
@@ -137,7 +141,8 @@ def _by_name(kind: str, *classes: type[Value]) -> BeforeValidator:
     return BeforeValidator(parse)
 
 
-Rounding = Annotated[Nearest | HQQ | GPTQ, _by_name("rounding", Nearest, HQQ, GPTQ)]
+Rounding = Annotated[Nearest | HQQ | GPTQ | Function, _by_name("rounding", Nearest, HQQ, GPTQ, Function)]
+Transform = Annotated[Function | None, _by_name("transform", Function)]
 Rotation = Annotated[
     SpinQuant | QuaRot | OnlineHadamard | None, _by_name("rotation", SpinQuant, QuaRot, OnlineHadamard)
 ]

@@ -7,7 +7,8 @@ from __future__ import annotations
 
 import json
 from collections import defaultdict
-from functools import cached_property
+from contextlib import closing
+from functools import cached_property, partial
 from importlib import metadata
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -15,8 +16,11 @@ from typing import TYPE_CHECKING, Any
 from workbench import __version__
 from workbench.analysis.mixing import check_budget
 from workbench.builder import Builder
+from workbench.data.tasks import Task
 from workbench.data.text import Text
+from workbench.engines import Engine, ProgramEngine, StageEngine
 from workbench.errors import UserError, WorkbenchError, first_line, unknown
+from workbench.exam import Exam, Examiner
 from workbench.isolation import stream
 from workbench.model.checkpoint import Checkpoint
 from workbench.model.plan import Plan
@@ -24,8 +28,9 @@ from workbench.options import GPTQ
 from workbench.progress import track
 from workbench.recipe import RELEASED, Recipe
 from workbench.runtimes.launch import runtime_key
+from workbench.saved import RECORD, SavedBuilder
 from workbench.store import Arrays, Store, digest, version_of
-from workbench.targets.folder import MANIFEST, MANIFEST_FORMAT, files_key, lowering_version
+from workbench.targets.folder import MANIFEST, MANIFEST_FORMAT, files_key, lowering_version, read_manifest
 from workbench.targets.xnnpack import XNNPACK, Lengths
 from workbench.texts import Texts
 
@@ -47,11 +52,16 @@ class Pipeline:
     def builder(self, name: str, recipe: Recipe) -> Builder:
         """Check a recipe against the model."""
         checkpoint = own = self.checkpoint
+        if recipe.checkpoint and (folder := Path(recipe.checkpoint).expanduser()).joinpath(RECORD).exists():
+            if recipe != Recipe(checkpoint=recipe.checkpoint):
+                raise UserError("A saved result is used as it is. Leave out the recipe's other options.")
+            return SavedBuilder(name, folder.resolve(), own, self.texts, self.store, self.device)
         if recipe.checkpoint not in (None, RELEASED):
             checkpoint = Checkpoint(str(recipe.checkpoint), self.store)
         if recipe.checkpoint and not checkpoint.released:
             raise UserError(
-                f"{checkpoint.name} is not one of Meta's INT4_EO8 checkpoints. Name a preset or a recipe file."
+                f"{checkpoint.name} is not a saved result, or one of Meta's INT4_EO8 checkpoints. "
+                "Name a preset or a recipe file."
             )
         if checkpoint.architecture.matrices() != own.architecture.matrices():
             raise UserError(
@@ -83,7 +93,7 @@ class Pipeline:
         alike = defaultdict(list)
         for model in models:
             is_scored = self.store.path("scores", self._stage_key(model, "convert")).exists()
-            if isinstance(model.recipe.rounding, GPTQ) and not is_scored:
+            if isinstance(model.recipe.rounding, GPTQ) and not (is_scored or isinstance(model, SavedBuilder)):
                 alike[model.pass_key()].append(model)
         architecture = self.checkpoint.architecture
         for group in alike.values():
@@ -146,15 +156,37 @@ class Pipeline:
             "scores", self._scores_key(files_key(folder, self.store), length, runtime_key()), compute
         )
 
-    def origin(self, model: Builder) -> dict[str, Any]:
-        """What an export was made from, as its manifest records it. Exports travel, so it holds no paths."""
-        seen = self.texts.seen_by(model.draft)
-        return {
-            "recipe": model.recipe.with_paths(lambda path: Path(path).name).model_dump(mode="json"),
-            "weights_hash": model.checkpoint.weights_key,
-            "calibration_hash": seen[0].key if seen else None,
-            "adapters_hash": model.adapter_inputs_key(),
-        }
+    def engine(self, model: Builder | None, stage: str, folder: Path | None = None) -> Engine:
+        """With an export's folder, every stage gets that export's context, so that all read the same tokens."""
+        context = read_manifest(folder)["context"] if folder else self.checkpoint.architecture.max_context
+        shared = context, self.checkpoint, self.store
+        if model and folder and stage == "device":
+            key = digest(files_key(folder, self.store), runtime_key())
+            return ProgramEngine(f"{model.name}, device", key, *shared, folder)
+        self._check_stage(stage)
+        code = version_of(".formats", ".model", ".methods", "torch", "torchao")
+        if model is None or stage == "float" or model.draft.is_source:
+            return StageEngine("float", digest(self.checkpoint.key, self.device, code), *shared, lambda: self._source)
+        return StageEngine(
+            f"{model.name}, {stage}", digest(model.key, stage, code), *shared, partial(model.layers, stage)
+        )
+
+    def exams(self, tasks: list[Task], models: list[Builder]) -> list[Examiner]:
+        """Every task is read before any is scored."""
+        learned_from = [Text(model.draft.data) for model in models if model.draft.data]
+        learned_from += [self.texts.sources["calibration"] for model in models if model.calibrated_on()[0]]
+        exams: list[Examiner] = []
+        for task in tasks:
+            file = task.parts()[1]
+            if file and any(Path(text.source).expanduser().resolve() == file.resolve() for text in learned_from):
+                raise UserError(f"{file} is also text that a recipe learned from, which would flatter it. Use another.")
+            if task.in_harness:
+                from workbench.harness import HarnessExam
+
+                exams.append(HarnessExam(task))
+            else:
+                exams.append(Exam(task, self.checkpoint, self.store))
+        return exams
 
     def export(self, model: Builder, target: XNNPACK, lengths: Lengths) -> Path:
         """The export folder, in the store."""
@@ -164,8 +196,8 @@ class Pipeline:
             "model": checkpoint.label,
             "revision": checkpoint.revision,
             "name": name,
-            **self.origin(model),
-            "calibration": next(map(str, self.texts.seen_by(model.draft)), None),
+            **model.origin(),
+            "calibration": model.calibrated_on()[0],
             "target": target.name,
             "vocabulary": checkpoint.architecture.vocabulary,
             **lengths._asdict(),
@@ -177,7 +209,8 @@ class Pipeline:
         def write(folder: Path) -> None:
             layers, parts = model.layers("prepare", "cpu"), len(checkpoint.architecture.parts)
             steps = stream("workbench.targets.lowering:write_program", layers, self.store, lengths, manifest, folder)
-            *_, layout = track(steps, f"{name}: exporting", "block", total=parts)
+            with closing(steps):
+                *_, layout = track(steps, f"{name}: exporting", "block", total=parts)
             size = sum(file.stat().st_size for file in folder.iterdir()) / 1e6
             if size > (model.recipe.max_mb or size):
                 raise WorkbenchError(f"The export took {size:.3f} MB, more than was planned. Lower `max_mb` a little.")

@@ -1,5 +1,6 @@
 """Recipes: which format each layer gets, and the methods that choose its weights."""
 
+import os
 from collections.abc import Callable, Mapping
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -9,6 +10,7 @@ from pydantic import BeforeValidator, Field, PlainSerializer, ValidationInfo, fi
 
 from workbench.errors import UserError, unknown
 from workbench.formats import FP8, Format, FormatOrFloat, Int, parse_format, spell_format
+from workbench.functions import Function
 from workbench.options import (
     GPTQ,
     HQQ,
@@ -22,11 +24,13 @@ from workbench.options import (
     Rounding,
     Scaling,
     SpinQuant,
+    Transform,
 )
-from workbench.values import Value, read_toml
+from workbench.values import Value, read_toml, replace_file
 
 EMBEDDING, HEAD = "model.embed_tokens", "lm_head"
 RELEASED = "released"  # the recipe of a study whose own model is already quantized
+_OFFERED = {"rounding": ("scales", "format", "name", "hessian"), "transform": ("name",)}  # to a user's function
 _TABLES = {EMBEDDING: "embedding", HEAD: "head"}
 
 
@@ -50,7 +54,8 @@ class Recipe(Value):
     `embedding` and `head` default to int8 beside integer weights, and to float otherwise.
     `overrides` maps patterns such as "down_proj" or "layers.0.*" to a weight format. The last match wins.
     `max_mb` chooses the remaining formats layer by layer, for the best XNNPACK export of at most that size.
-    `checkpoint` takes everything from a folder that Meta quantized.
+    `transform` is your own function of each weight, and `rounding` can be one.
+    `checkpoint` takes everything from a saved result, or from a folder that Meta quantized.
     """
 
     weights: FormatOrFloat = None
@@ -62,6 +67,7 @@ class Recipe(Value):
     kv_cache: FormatOrFloat = None
     rotation: Rotation = None
     scaling: Scaling = None
+    transform: Transform = None
     adapter: Adapter = None
     max_mb: float | None = Field(default=None, gt=0, allow_inf_nan=False)
     checkpoint: Location | None = None
@@ -81,6 +87,14 @@ class Recipe(Value):
             )
         return value
 
+    @field_validator(*_OFFERED)
+    @classmethod
+    def _check_parameters(cls, value: Any, info: ValidationInfo) -> Any:
+        offered = _OFFERED[str(info.field_name)]
+        for name in set(value.asks_for) - set(offered) if isinstance(value, Function) else ():
+            raise unknown(f"parameter of the {info.field_name} function {value.name}:", name, offered)
+        return value
+
     @field_validator("overrides", mode="before")
     @classmethod
     def _parse_overrides(cls, value: Any) -> Any:
@@ -96,6 +110,40 @@ class Recipe(Value):
         left_in_float = weights is None and (bool(overrides) or layer == HEAD)
         activations = Int(8) if layer == HEAD and self.activations == Int(4) else self.activations
         return Scheme(weights, None if left_in_float or layer == EMBEDDING else activations)
+
+    @property
+    def rounds_on_text(self) -> bool:
+        rounding = self.rounding
+        return "hessian" in rounding.asks_for if isinstance(rounding, Function) else isinstance(rounding, GPTQ)
+
+    @property
+    def seeds(self) -> dict[str, int | None]:
+        """The seed of each step that takes one."""
+        return {name: step.seed for name, step in self if hasattr(step, "seed")}
+
+    def save(self, file: str | Path) -> None:
+        """Write every setting to a TOML file. A file that is not a recipe is not replaced."""
+        import tomlkit
+
+        path = Path(file).expanduser()
+        if path.exists():
+            try:
+                as_recipe(read_toml(path))
+            except UserError:
+                raise UserError(f"{path} exists, and is not a recipe. Choose another name.") from None
+
+        def relative(name: str) -> str:
+            return os.path.relpath(named, path.parent) if (named := Path(name).expanduser()).exists() else name
+
+        def set_only(fields: dict[str, Any]) -> dict[str, Any]:  # TOML has no null
+            return {k: set_only(v) if isinstance(v, dict) else v for k, v in fields.items() if v is not None}
+
+        replace_file(path, tomlkit.dumps(set_only(self.with_paths(relative).model_dump(mode="json"))))
+
+    @staticmethod
+    def load(file: str | Path) -> "Recipe":
+        path = Path(file).expanduser()
+        return as_recipe(read_toml(path)).beside(path)
 
     def with_paths(self, change: Callable[[str], str]) -> "Recipe":
         """A copy in which `change` has been applied to each file or folder that the recipe names."""
@@ -122,10 +170,11 @@ class Recipe(Value):
         steps = {
             "rotation": self.rotation,
             "scaling": self.scaling,
+            "transform": self.transform,
             "rounding": self.rounding,
             "adapters": self.adapter,
         }
-        methods = [f"{step.method} {kind}" for kind, step in steps.items() if step]
+        methods = [f"{getattr(step, 'name', step.method)} {kind}" for kind, step in steps.items() if step]
         methods += ["merged"] if self.adapter and self.adapter.merge else []
         return "float" if self == Recipe() else f"{', '.join(parts)}; {', '.join(methods)}"
 
@@ -157,7 +206,7 @@ RecipeLike = Recipe | str | Path | Mapping[str, Any]
 
 
 def as_recipe(recipe: RecipeLike) -> Recipe:
-    """Accepts a recipe, a preset's name, a TOML file, Meta's folder, or fields with a `preset` to start from."""
+    """Accepts a recipe, a preset's name, a TOML file, a folder, or fields with a `preset` to start from."""
     if isinstance(recipe, Recipe):
         return recipe
     if isinstance(recipe, Mapping):
@@ -165,7 +214,7 @@ def as_recipe(recipe: RecipeLike) -> Recipe:
         return _preset(str(fields.pop("preset", "float"))).replace(**fields)
     path = Path(str(recipe)).expanduser()
     if str(recipe) not in PRESETS and (path.suffix.lower() == ".toml" or path.is_file()):
-        return as_recipe(read_toml(path)).beside(path)
+        return Recipe.load(path)
     if str(recipe) not in PRESETS and (recipe == RELEASED or path.is_dir()):
         return Recipe(checkpoint=RELEASED if recipe == RELEASED else str(path.resolve()))
     return _preset(str(recipe))

@@ -2,18 +2,25 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from workbench.analysis import notes
+from workbench.analysis.accuracy import Entry, tabulate
 from workbench.analysis.mixing import describe_choice
 from workbench.analysis.parity import judge, stage_changes
 from workbench.builder import Builder
+from workbench.data.tasks import Tasks, as_tasks
+from workbench.diagnosis import Diagnoser
+from workbench.display.accuracy import Accuracy
 from workbench.display.blocks import Block, Facts, Lead, Note, View
+from workbench.display.diagnosis import Diagnosis
 from workbench.display.methods import Outliers, Sensitivity, Training
 from workbench.display.views import Parity, quality_facts
-from workbench.errors import NativeError, UserError
+from workbench.errors import NativeError, UserError, unknown
+from workbench.exam import take_all
 from workbench.export import Export
 from workbench.formats import FP8, Int
 from workbench.measure.statistics import difference, summarize
@@ -23,8 +30,9 @@ from workbench.options import QLoRA
 from workbench.pipeline import Pipeline
 from workbench.recipe import Recipe, as_recipe
 from workbench.runtimes.launch import describe_host, describe_runtime
+from workbench.saved import SavedBuilder, check_savable, save_result
 from workbench.store import Arrays
-from workbench.targets import find_target
+from workbench.targets import TARGETS, find_target
 from workbench.targets.folder import check_destination, copy_export
 from workbench.targets.xnnpack import XNNPACK, Lengths
 
@@ -56,13 +64,13 @@ class Result(View):
         """Codes, scales and zero points, and the float tensors at the checkpoint's precision."""
         return self.plan.stored_bits(self._model.checkpoint.float_bits) / 8e6
 
-    def scores(self, stage: str = "convert") -> Arrays:
-        """Per-token "kl", "nll" and "top1", each [windows, tokens]."""
-        self._check_text()
-        return self._pipeline.scores(self._model, stage)
-
-    def _check_text(self) -> None:
-        self._pipeline.texts.check(self._model.draft)
+    def scores(self, stage: str | Export = "convert") -> Arrays:
+        """Per-token "kl", "nll" and "top1", each [windows, tokens]. An `Export` stands for the device stage."""
+        self._model.check_text()
+        if not isinstance(stage, Export):
+            return self._pipeline.scores(self._model, stage)
+        length = min(stage.manifest["context"], self._pipeline.texts.evaluation.tokens.shape[1])
+        return self._pipeline.device_scores(self._exported(stage).folder, self.name, length)
 
     def module(self, stage: str = "convert") -> nn.Module:
         """The whole model at the float, prepare or convert stage: tokens [B, T] to logits [B, T, V]."""
@@ -81,6 +89,8 @@ class Result(View):
 
     def notes(self) -> list[str]:
         """Which rotations and formats were applied, how training went, and what merging cost."""
+        if isinstance(self._model, SavedBuilder):
+            return list(self._model.record["notes"])
         found = notes.of_plan(self.plan) + [notes.of_training(*run) for run in self._model.histories().items()]
         if isinstance(self.recipe.adapter, QLoRA) and self.recipe.adapter.data:
             found.append(self._pipeline.texts.examples(self.recipe.adapter)["note"])
@@ -93,7 +103,7 @@ class Result(View):
 
     def training(self) -> Training:
         """The learning curves of its rotations, QAT and adapters."""
-        self._check_text()
+        self._model.check_text()
         if not (runs := self._model.histories()):
             raise UserError(f"{self.name!r} trains nothing. Give its recipe SpinQuant() or QLoRA().")
         rows = [{"trained": what, **row} for what, run in runs.items() for row in run["rows"]]
@@ -115,6 +125,82 @@ class Result(View):
             raise UserError(f"{self.name!r} mixes no formats. Give its recipe `max_mb`.")
         return Sensitivity(describe_choice(self.plan, self._model.sensitivity()))
 
+    def tasks(
+        self,
+        tasks: Tasks,
+        target: str | Export | None = None,
+        *,
+        limit: int | None = None,
+        seed: int | None = None,
+        stages: Iterable[str] | None = None,
+    ) -> Accuracy:
+        """Score tasks at each stage, on the same items. A target or an `Export` adds the device stage."""
+        pipeline, known = self._pipeline, [*self._pipeline.stages, *(["device"] if target else [])]
+        asked = [stages] if isinstance(stages, str) else list(stages or known)
+        for stage in set(asked) - set(known):
+            raise unknown("stage", stage, known)
+        backend = self.check(target)[0] if isinstance(target, str) else None
+        exams, unavailable = pipeline.exams(as_tasks(tasks, limit, seed), [self._model]), backend and backend.missing()
+        folder = self._exported(target).folder if target and not unavailable else None
+        entries: list[Entry] = []
+        remarks = [f"The device stage is unavailable. {unavailable}"] if unavailable else []
+        for stage in (each for each in known if each in asked and (folder or each != "device")):
+            try:
+                outcomes = take_all(exams, pipeline.engine(self._model, stage, folder))
+            except NativeError as error:
+                if not entries:
+                    raise
+                return _accuracy(entries, [], f"The device stage is at fault: the exported file does not run. {error}")
+            entries.append(Entry(stage, {"recipe": self.name, "stage": stage}, outcomes))
+            remarks += [f"Device: {describe_runtime()} on {describe_host()}."] if stage == "device" else []
+        if not entries:
+            raise UserError(str(unavailable))
+        return _accuracy(entries, remarks)
+
+    def lm(self, stage: str | Export = "convert") -> Any:
+        """The stage, or an `Export`, as a model for lm-evaluation-harness."""
+        from workbench.harness import StageLM
+
+        if isinstance(stage, Export):
+            return StageLM(self._pipeline.engine(self._model, "device", self._exported(stage).folder))
+        return StageLM(self._pipeline.engine(self._model, stage))
+
+    def diagnose(
+        self,
+        stage: str | Export = "convert",
+        against: str | None = None,
+        *,
+        windows: int = 4,
+        context: int | None = None,
+        prompts: Iterable[str] | None = None,
+    ) -> Diagnosis:
+        """Which layers and tokens tell a stage from an earlier one. A target or an `Export` is the device stage."""
+        stages, on_device = self._pipeline.stages, isinstance(stage, Export) or stage in TARGETS
+        if self._model.draft.released and "float" in stages:
+            stages = stages[1:]  # its layers are rotated in a way that the source's cannot be
+        name, against = "device" if on_device else str(stage), against or stages[0]
+        if name not in stages[1:] and not on_device:
+            raise unknown("stage to diagnose:", name, [*stages[1:], *TARGETS])
+        if against not in (earlier := stages if on_device else stages[: stages.index(name)]):
+            raise unknown(f"stage before {name}:", against, earlier)
+        if windows < 2:
+            raise UserError("A diagnosis needs 2 windows or more, for its intervals.")
+        limit = self._model.draft.architecture.max_context
+        context = Lengths.choose(
+            stage.manifest["context"] if isinstance(stage, Export) else limit, context, None
+        ).context
+        self._model.check_text()
+        export = self._exported(stage, context) if on_device else None
+        diagnoser = Diagnoser(self._pipeline, self._model, name, against, export.folder if export else None)
+        texts = None if prompts is None else [prompts] if isinstance(prompts, str) else list(prompts)
+        return diagnoser.run(windows, context, texts)
+
+    def save(self, folder: str | Path) -> None:
+        """Write the quantized model to a new folder, which a study of the same model takes as a recipe."""
+        check_savable(self._model, path := Path(folder).expanduser())
+        self._model.check_text()
+        save_result(self._model, self.notes(), path)
+
     def save_adapters(self, folder: str | Path) -> None:
         """Write the adapters, as they were before any merging, to a new folder in PEFT's format."""
         plan, folder = self._model.draft, Path(folder).expanduser()
@@ -122,7 +208,7 @@ class Result(View):
             raise UserError(f"{self.name!r} has no adapters. Give its recipe QLoRA().")
         recipe = self.recipe
         has_qat = isinstance(recipe.adapter, QLoRA) and recipe.adapter.qat_steps
-        if recipe.rotation or recipe.scaling or recipe.checkpoint or has_qat:
+        if recipe.rotation or recipe.scaling or recipe.transform or recipe.checkpoint or has_qat:
             raise UserError(
                 "These adapters fit weights that were rotated, scaled or trained, which PEFT's format cannot hold. "
                 "Export the result, or train on a plain backbone."
@@ -143,7 +229,7 @@ class Result(View):
             "flow": "quantize_",
             "emulated": any(isinstance(a, FP8) or a == Int(4) or (a and not isinstance(w, Int)) for w, a in schemes),
             "model": pipeline.checkpoint.label,
-            "calibration": None if stage == "float" else next(map(str, pipeline.texts.seen_by(self.plan)), None),
+            "calibration": None if stage == "float" else self._model.calibrated_on()[0],
             "evaluation": pipeline.texts.evaluation.name,
             "windows": windows,
             "window_tokens": length + 1,
@@ -178,7 +264,7 @@ class Result(View):
             raise UserError("An export's context and prefill lengths are fixed. Leave them out, or name a target.")
         name = target.manifest["target"] if isinstance(target, Export) else target
         backend, lengths = self.check(name, context=context, prefill=prefill)
-        self._check_text()
+        self._model.check_text()
         if isinstance(target, Export):
             self._check_origin(target)
         limit = target.manifest["context"] if isinstance(target, Export) else lengths.context
@@ -207,11 +293,17 @@ class Result(View):
             row["blamed"] = row["stage"] == verdict.blamed
         return Parity(rows, *verdict)
 
+    def _exported(self, target: str | Export, context: int | None = None) -> Export:
+        if not isinstance(target, Export):
+            return self.export(target, context=context)
+        self._check_origin(target)
+        return target
+
     def _check_origin(self, export: Export) -> None:
         """Another model's or recipe's file would look like a fault of the device stage."""
         manifest = export.manifest
         recorded = manifest | {"recipe": as_recipe(manifest["recipe"]).model_dump(mode="json")}
-        for field, value in self._pipeline.origin(self._model).items():
+        for field, value in self._model.origin().items():
             if recorded.get(field) != value:
                 raise UserError(
                     f"{export.folder} differs from this result in its {field.removesuffix('_hash')}. It was made "
@@ -223,6 +315,11 @@ class Result(View):
     def blocks(self) -> list[Block]:
         facts = Facts({"Recipe": f"{self.name}: {self.recipe}"} | quality_facts(self.row()))
         return [*([Lead(self.reason)] if self.reason else []), facts, *map(Note, self.notes())]
+
+
+def _accuracy(entries: list[Entry], remarks: list[str], *faults: str) -> Accuracy:
+    rows, items, sentences = tabulate(entries, in_sequence=True)
+    return Accuracy(rows, items, [*faults, *sentences], "stage", remarks)
 
 
 def _first_tokens(scores: Arrays, length: int) -> Arrays:

@@ -17,7 +17,7 @@ from workbench.progress import progress_bar, track
 from workbench.runtimes.launch import on_host
 from workbench.store import Arrays
 
-_LOGITS_AT_ONCE = 2**25
+LOGITS_AT_ONCE = 2**25
 
 
 class Reference(NamedTuple):
@@ -44,7 +44,7 @@ def score_stage(
     description: str,
 ) -> Arrays:
     head = Head(layers.architecture, layers)
-    slices = torch.from_numpy(hidden).flatten(0, 1).split(_LOGITS_AT_ONCE // layers.architecture.vocabulary)
+    slices = torch.from_numpy(hidden).flatten(0, 1).split(LOGITS_AT_ONCE // layers.architecture.vocabulary)
     logits = (head(each.to(layers.device)) for each in track(slices, description, "batch"))
     return _score(logits, reference, tokens)
 

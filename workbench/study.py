@@ -1,18 +1,29 @@
 """A study: one model, its text, and the recipes tried on it."""
 
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
+from typing import Any, Literal
 
-from workbench.analysis.comparison import compare, recommend
+from workbench.analysis.accuracy import Entry, tabulate
+from workbench.analysis.comparison import PREFERENCES, compare, recommend, within_limits
+from workbench.analysis.sweep import grid, spell, summarize_seeds
+from workbench.data.tasks import Tasks, as_tasks
 from workbench.data.text import BUILTIN, TextLike, as_text
+from workbench.display.accuracy import Accuracy
 from workbench.display.blocks import Block, Facts, Table, View
+from workbench.display.provenance import Provenance
+from workbench.display.sweep import Sweep
 from workbench.display.views import Comparison
-from workbench.errors import UserError, unknown
+from workbench.errors import UserError, describe_failure, unknown
+from workbench.exam import take_all
 from workbench.model.plan import Plan
 from workbench.pipeline import Pipeline
+from workbench.provenance import provenance
 from workbench.recipe import Recipe, RecipeLike, as_recipe
 from workbench.result import Result
+from workbench.saved import read_record
 from workbench.store import Store
 from workbench.targets import find_target
 
@@ -25,6 +36,15 @@ def check_names(recipes: Iterable[RecipeLike], target: str | None) -> None:
         as_recipe(recipe)
     if target:
         find_target(target)
+
+
+def by_name(recipes: Recipes) -> dict[str, RecipeLike]:
+    if isinstance(recipes, Mapping):
+        return {str(name): recipe for name, recipe in recipes.items()}
+    listed = [recipes] if isinstance(recipes, str | Path | Recipe) else list(recipes)
+    if any(isinstance(each, Recipe) for each in listed):
+        raise UserError('A recipe needs a name. Pass {"name": recipe}.')
+    return {str(each): each for each in listed}
 
 
 class Study(View):
@@ -42,6 +62,7 @@ class Study(View):
         self._pipeline = Pipeline(model, as_text(calibration), as_text(evaluation), Store(store), device)
         self.name = self._pipeline.checkpoint.label
         self.results: dict[str, Result] = {}
+        self.failures: dict[str, str] = {}  # why each recipe that has no result failed
 
     def add(self, recipes: Recipes) -> list[Result]:
         """Check recipes against the model and keep them, computing nothing yet. A known name is replaced."""
@@ -49,32 +70,74 @@ class Study(View):
 
     def _keep(self, results: list[Result]) -> list[Result]:
         self.results |= {result.name: result for result in results}
+        self.failures = {name: why for name, why in self.failures.items() if name not in self.results}
         return results
 
     def _check(self, recipes: Recipes) -> list[Result]:
-        if isinstance(recipes, Recipe):
-            raise UserError('A recipe needs a name. Pass {"name": recipe}.')
-        if not isinstance(recipes, Mapping):
-            recipes = {str(each): each for each in ([recipes] if isinstance(recipes, str | Path) else recipes)}
         added = []
-        for name, recipe in recipes.items():
+        for name, recipe in by_name(recipes).items():
             try:
-                model = self._pipeline.builder(str(name), as_recipe(recipe))
+                model = self._pipeline.builder(name, as_recipe(recipe))
             except UserError as error:
-                raise UserError(str(error) if str(name) in str(error) else f"Recipe {name!r}: {error}") from None
+                raise UserError(str(error) if name in str(error) else f"Recipe {name!r}: {error}") from None
             added.append(Result(model, self._pipeline))
         return added
 
+    def load(self, folder: str | Path) -> Result:
+        """Add a result that `Result.save` wrote, under the name that it had."""
+        path = Path(folder).expanduser()
+        return self.add({read_record(path)["name"]: Recipe(checkpoint=path.resolve())})[0]
+
     def run(self, recipes: Recipes) -> "Study":
-        """Quantize and score recipes: a dict by name, or presets and recipe files. All are checked before any runs."""
+        """Quantize and score recipes: a dict by name, or presets and recipe files. All are checked before any runs.
+
+        If one fails later on, the others still finish before its error is raised.
+        """
         added = self._check(recipes)
         for result in added:
-            result._check_text()
-        self._keep(added)
-        self._pipeline.calibrate_together([result._model for result in added])
-        for result in added:
-            result.scores()
+            result._model.check_text()
+        for error in self._score(added):
+            raise error
         return self
+
+    def _score(self, results: list[Result]) -> list[Exception]:
+        self._keep(results)
+        with suppress(Exception):  # whichever recipe is at fault fails again by itself, below
+            self._pipeline.calibrate_together([result._model for result in results])
+        errors = []
+        for result in results:
+            try:
+                result.scores()
+            except Exception as error:
+                errors.append(error)
+                self._fail(result.name, error)
+        return errors
+
+    def _fail(self, name: str, error: Exception) -> None:
+        self.results.pop(name, None)
+        self.failures[name] = describe_failure(error)
+
+    def sweep(self, base: RecipeLike, fields: Mapping[str, Iterable[Any]], seeds: Iterable[int] | None = None) -> Sweep:
+        """Run `base` with every combination of these fields' values, once for each seed. Failures become rows."""
+        base, points, added = as_recipe(base), list(grid(fields, seeds)), []
+        self._pipeline.texts.evaluation  # noqa: B018  # bad text is the study's mistake, and no recipe's
+        for point in points:
+            try:
+                model = self._pipeline.builder(point.name, point.recipe(base))
+                model.check_text()
+                added.append(Result(model, self._pipeline))
+            except UserError as error:
+                self._fail(point.name, error)
+        self._score(added)
+        rows = []
+        for point in points:
+            row: dict[str, Any] = {"recipe": point.name, "setting": point.setting, "seed": point.seed}
+            row |= {path: spell(value) for path, value in point.fields.items()}
+            if result := self.results.get(point.name):
+                row |= result.row() | {"seeded": bool(result.recipe.seeds)}
+            rows.append(row | {"error": self.failures.get(point.name)})
+        scores = {row["recipe"]: self[row["recipe"]].scores() for row in rows if not row["error"]}
+        return Sweep(rows, summarize_seeds(rows, scores))
 
     def __getitem__(self, name: str) -> Result:
         if name not in self.results:
@@ -85,14 +148,61 @@ class Study(View):
         """Every recipe at the convert stage, with paired intervals."""
         results = self._all_results()
         rows = compare([result.row() for result in results], {result.name: result.scores() for result in results})
-        return Comparison(rows)
+        return Comparison(rows, dict(self.failures))
 
-    def best(self, *, target: str | None = None, max_mb: float | None = None) -> Result:
-        """The candidate with the least KL. Its `reason` says whether the lead is real."""
-        fitting = self.candidates(target=target, max_mb=max_mb)
+    def tasks(self, tasks: Tasks, *, limit: int | None = None, seed: int | None = None) -> Accuracy:
+        """Score tasks on the float model and on every recipe's convert stage, on the same items."""
+        pipeline, models = self._pipeline, {name: result._model for name, result in self.results.items()}
+        if pipeline.checkpoint.released:
+            self._all_results()
+        exams = pipeline.exams(as_tasks(tasks, limit, seed), list(models.values()))
+        engines = {(name, "convert"): pipeline.engine(model, "convert") for name, model in models.items()}
+        if not pipeline.checkpoint.released:
+            name = next((name for name, model in models.items() if model.draft.is_source), None)
+            label = name or ("float model" if "float" in models else "float")
+            engines = {(label, "float"): pipeline.engine(None, "float")} | engines
+            engines.pop((str(name), "convert"), None)
+        entries = [
+            Entry(name, {"recipe": name, "stage": stage}, take_all(exams, engine))
+            for (name, stage), engine in engines.items()
+        ]
+        return Accuracy(*tabulate(entries, in_sequence=False), "recipe", [])
+
+    def best(
+        self,
+        *,
+        target: str | None = None,
+        max_mb: float | None = None,
+        max_kl: float | None = None,
+        max_perplexity: float | None = None,
+        min_prefill_tok_s: float | None = None,
+        min_decode_tok_s: float | None = None,
+        prefer: Literal["quality", "size", "speed"] = "quality",
+    ) -> Result:
+        """The best, smallest or fastest candidate within the limits. Its `reason` says whether the lead is real.
+
+        Speed is that of each candidate's export for `target`, on this machine.
+        """
+        if prefer not in PREFERENCES:
+            raise unknown("preference", prefer, PREFERENCES)
+        speeds = {"prefill_tok_s": min_prefill_tok_s, "decode_tok_s": min_decode_tok_s}
+        needs_speed = prefer == "speed" or any(limit is not None for limit in speeds.values())
+        if needs_speed and not target:
+            raise UserError("Speed is measured on an export. Name its target, as in target='xnnpack'.")
+        rows = [result.row() for result in self.candidates(target=target, max_mb=max_mb)]
+        rows, phrases = within_limits(rows, {"kl": max_kl, "perplexity": max_perplexity})
+        if target and needs_speed:
+            rows = [self[row["recipe"]].export(target).profile().rows[0] | row for row in rows]
+            rows, more = within_limits(rows, speeds)
+            phrases += more
         limits = (f" on {target}" if target else "") + ("" if max_mb is None else f" within {max_mb:g} MB")
-        name, reason = recommend([r.row() for r in fitting], {r.name: r.scores() for r in fitting}, limits)
+        limits += f" with {' and '.join(phrases)}" if phrases else ""
+        name, reason = recommend(rows, {row["recipe"]: self[row["recipe"]].scores() for row in rows}, limits, prefer)
         return replace(self.results[name], reason=reason)
+
+    def provenance(self) -> Provenance:
+        """The model's revision, data hashes, seeds, versions and hardware."""
+        return Provenance(provenance(self._pipeline, {name: result._model for name, result in self.results.items()}))
 
     def candidates(self, *, target: str | None = None, max_mb: float | None = None) -> list[Result]:
         """The quantized recipes that `target` can run, in files of at most `max_mb`."""
@@ -129,14 +239,12 @@ class Study(View):
         pipeline, checkpoint = self._pipeline, self._pipeline.checkpoint
         plan, architecture = Plan(Recipe(), checkpoint.architecture), checkpoint.architecture
         texts = pipeline.texts
-        seen = [windows for result in self.results.values() for windows in texts.seen_by(result._model.draft)]
+        seen = dict.fromkeys(filter(None, (result._model.calibrated_on()[0] for result in self.results.values())))
         facts = {
             "Model": checkpoint.label + (f", revision {checkpoint.revision[:12]}" if checkpoint.revision else ""),
             "Architecture": f"{architecture.family}, {plan.parameters / 1e6:,.1f}M parameters, "
             f"{len(architecture.blocks)} blocks of width {architecture.width}",
-            "Calibration": str(max(seen, key=lambda windows: len(windows.tokens)))
-            if seen
-            else texts.sources["calibration"].name("calibration"),
+            "Calibration": "; ".join(seen) or texts.sources["calibration"].name("calibration"),
             "Evaluation": str(texts.evaluation),
         }
         recipes = [{"Recipe": name, "Settings": str(result.recipe)} for name, result in self.results.items()]

@@ -1,10 +1,11 @@
-"""Study files: a whole study in TOML, and the report made from one."""
+"""Study files: a whole study in TOML."""
 
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from pydantic import Field, InstanceOf
 
+from workbench.data.tasks import Task, as_tasks
 from workbench.data.text import BUILTIN, NAMED_SETS, Text
 from workbench.errors import UserError
 from workbench.recipe import PRESETS, Recipe, RecipeLike, as_recipe, within
@@ -18,6 +19,11 @@ class ExportSettings(Value):
 
     target: str = "xnnpack"
     max_mb: float | None = Field(default=None, gt=0)
+    max_kl: float | None = Field(default=None, ge=0)
+    max_perplexity: float | None = Field(default=None, gt=0)
+    min_prefill_tok_s: float | None = Field(default=None, gt=0)
+    min_decode_tok_s: float | None = Field(default=None, gt=0)
+    prefer: Literal["quality", "size", "speed"] = "quality"
     context: int | None = None
     prefill: int | None = None
     out: str | None = Field(default=None, min_length=1)
@@ -29,6 +35,8 @@ class StudyFile(Value):
     recipes: dict[str, InstanceOf[Recipe] | str | dict[str, Any]] = Field(min_length=1)
     calibration: Text = Text()
     evaluation: Text = Text()
+    tasks: tuple[Task, ...] = ()
+    diagnose: bool = False
     export: ExportSettings | None = None
     device: str = "cpu"
 
@@ -46,6 +54,9 @@ class StudyFile(Value):
             fields["recipes"] = {str(name): name for name in recipes}
         for role in {"calibration", "evaluation"} & fields.keys():
             fields[role] = fields[role] if isinstance(fields[role], dict) else {"source": fields[role]}
+        if "tasks" in fields:
+            listed = fields["tasks"] if isinstance(fields["tasks"], list) else [fields["tasks"]]
+            fields["tasks"] = [(Task(**each) if isinstance(each, dict) else Task(each)).beside(path) for each in listed]
         study = cls(**fields)
         if study.export and study.export.out:
             out = path.parent.resolve() / Path(study.export.out).expanduser()
@@ -69,11 +80,13 @@ class StudyFile(Value):
         """The study with its recipes added and its export settings checked. Nothing is computed yet."""
         export = self.export
         check_names(self.recipes.values(), export.target if export else None)
+        tasks = as_tasks(self.tasks) if self.tasks else []
         study = Study(
             self.model, calibration=self.calibration, evaluation=self.evaluation, store=store, device=self.device
         )
-        study.add(self.recipes)
-        first = study.candidates(**self.limits)[0]
+        results = study.add(self.recipes)
+        study._pipeline.exams(tasks, [result._model for result in results])
+        first = study.candidates(target=self.limits.get("target"), max_mb=self.limits.get("max_mb"))[0]
         if export:
             backend, _ = first.check(export.target, context=export.context, prefill=export.prefill)
             if missing := backend.missing():
@@ -85,23 +98,4 @@ class StudyFile(Value):
     @property
     def limits(self) -> dict[str, Any]:
         """What the recommended recipe must satisfy."""
-        return {"target": self.export.target, "max_mb": self.export.max_mb} if self.export else {}
-
-
-def write_report(path: Path, out: Path, store: Path | None = None) -> Study:
-    """Execute the report notebook on a study file, and write it as one self-contained page."""
-    from workbench.display.notebook import execute, to_page
-
-    if out.suffix.lower() not in (".html", ".htm") or out.is_dir():
-        raise UserError(f"A report is an HTML file, and {out} is not. Give a name such as report.html.")
-    settings = StudyFile.read(path)
-    study = settings.open(store)
-    out.parent.mkdir(parents=True, exist_ok=True)
-    parameters = {"study_file": str(path), "store": store and str(store)}
-    notebook = execute(
-        Path(__file__).parent / "display" / "report.ipynb", parameters, skip=None if settings.export else "export"
-    )
-    partial = out.with_name(f".{out.name}.partial")
-    partial.write_text(to_page(notebook, f"Quantizing {study.name}"), encoding="utf-8")
-    partial.replace(out)
-    return study
+        return self.export.model_dump(exclude={"context", "prefill", "out", "prompt"}) if self.export else {}

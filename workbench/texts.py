@@ -7,7 +7,7 @@ import numpy as np
 
 from workbench.data.examples import read_examples
 from workbench.data.text import BUILTIN, Role, Text
-from workbench.data.windows import DEFAULT_LENGTH, DEFAULT_WINDOWS, Share, WindowReader, Windows, overlap
+from workbench.data.windows import DEFAULT_LENGTH, DEFAULT_WINDOWS, Share, Trace, WindowReader, Windows
 from workbench.errors import UserError
 from workbench.model.checkpoint import Checkpoint
 from workbench.model.plan import Plan
@@ -25,25 +25,38 @@ class Texts:
         self._reader = WindowReader(
             store, lambda: checkpoint.tokenizer, checkpoint.tokenizer_key, checkpoint.architecture.max_context
         )
-        self._calibrations: dict[int, Windows] = {}
+        self._calibrations: dict[Text, Windows] = {}
         self._checked: set[Plan] = set()
 
     @cached_property
     def evaluation(self) -> Windows:
         return self._read(self.sources["evaluation"], "evaluation", "last quarter")
 
-    def calibration(self, windows: int | None = None) -> Windows:
+    def long_evaluation(self, windows: int, length: int) -> Windows:
+        """The evaluation text in windows of `length` tokens, or as long as the text allows."""
+        usual = self.evaluation.tokens.shape[1]
+        while True:
+            try:
+                text = self.sources["evaluation"].replace(windows=windows, length=length)
+                return self._read(text, "evaluation", "last quarter")
+            except UserError:
+                if length <= usual:
+                    raise
+                length = max(length // 2, usual)
+
+    def calibration(self, windows: int | None = None, seed: int | None = None) -> Windows:
         """As many windows as the study's text says, or else as a method asks for."""
         text = self.sources["calibration"]
         count = text.windows or max(2, windows or DEFAULT_WINDOWS["calibration"])
-        if count not in self._calibrations:
-            self._calibrations[count] = self._read(text.replace(windows=count), "calibration", "first three quarters")
-        return self._calibrations[count]
+        text = text.replace(windows=count, seed=text.seed if seed is None else seed)
+        if text not in self._calibrations:
+            self._calibrations[text] = self._read(text, "calibration", "first three quarters")
+        return self._calibrations[text]
 
     def for_rounding(self, plan: Plan) -> Windows:
         """What GPTQ, channel scaling, sensitivity and merging read."""
         rounding = plan.recipe.rounding
-        return self.calibration(rounding.windows if isinstance(rounding, GPTQ) else None)
+        return self.calibration(rounding.windows, rounding.seed) if isinstance(rounding, GPTQ) else self.calibration()
 
     def for_distillation(self, plan: Plan, options: SpinQuant | QLoRA) -> tuple[Windows, Windows]:
         """Windows to train on and to validate on. Only the built-in corpus has a split for the second."""
@@ -71,7 +84,7 @@ class Texts:
     def seen_by(self, plan: Plan) -> list[Windows]:
         """The calibration text that a plan reads, the largest reading first."""
         recipe, seen = plan.recipe, []
-        if isinstance(recipe.rounding, GPTQ) or recipe.scaling or recipe.max_mb or plan.merges:
+        if recipe.rounds_on_text or recipe.scaling or recipe.max_mb or plan.merges:
             seen.append(self.for_rounding(plan))
         if plan.learns_rotation and isinstance(recipe.rotation, SpinQuant):
             seen += self.for_distillation(plan, recipe.rotation)
@@ -79,18 +92,30 @@ class Texts:
             seen += self.for_distillation(plan, recipe.adapter)
         return sorted(seen, key=lambda windows: -len(windows.tokens))
 
-    def check(self, plan: Plan) -> None:
-        """Read all the text that scoring this plan needs, so that bad text is refused before any compute."""
-        if plan in self._checked:
-            return
-        evaluation, adapter = self.evaluation, plan.recipe.adapter
-        shares = [(overlap(evaluation, windows), "calibration") for windows in self.seen_by(plan)]
+    def traces(self, plan: Plan) -> list[tuple[str, Trace]]:
+        """Of all the text that a plan learns from, each with its role."""
+        longest, adapter = self.evaluation.tokens.shape[1], plan.recipe.adapter
+        traces = [("calibration", Trace.of(windows.tokens, longest)) for windows in self.seen_by(plan)]
         if isinstance(adapter, QLoRA) and adapter.data:
             examples = self.examples(adapter)
             tokens = [token for each in examples["training"] + examples["validation"] for token in each["tokens"]]
-            self._check_vocabulary(max(tokens))
-            is_same = self._is_same(Text(adapter.data), self.sources["evaluation"])
-            shares.append((1.0 if is_same else overlap(evaluation, Windows("", np.array([tokens]))), "training"))
+            self.checkpoint.check_vocabulary(max(tokens))
+            traces.append(("training", Trace.of(np.array([tokens]), longest)))
+        return traces
+
+    def check(self, plan: Plan, traces: list[tuple[str, Trace]] | None = None) -> None:
+        """Read all the text that scoring this plan needs, so that bad text is refused before any compute.
+
+        A saved result brings the `traces` of what it learned from.
+        """
+        if plan in self._checked:
+            return
+        evaluation = self.evaluation
+        shares = [
+            (trace.share_of(evaluation), role) for role, trace in (self.traces(plan) if traces is None else traces)
+        ]
+        if traces is None and plan.data and self._is_same(Text(plan.data), self.sources["evaluation"]):
+            shares.insert(0, (1.0, "training"))
         for share, role in shares:
             if share > _MOST_OVERLAP:
                 raise UserError(
@@ -110,14 +135,8 @@ class Texts:
     def _read(self, text: Text, role: Role, share: Share) -> Windows:
         """One text in both roles is divided between them."""
         windows = self._reader.read(text, role, share if self._is_same(*self.sources.values()) else "all")
-        self._check_vocabulary(windows.tokens.max())
+        self.checkpoint.check_vocabulary(windows.tokens.max())
         return windows
-
-    def _check_vocabulary(self, highest: int) -> None:
-        if highest >= self.checkpoint.architecture.vocabulary:
-            raise UserError(
-                f"The tokenizer of {self.checkpoint.name} has more tokens than its embedding. Use the model's own."
-            )
 
 
 def _windows_in(options: SpinQuant | QLoRA) -> int:

@@ -44,3 +44,19 @@ def read_json(path: Path, remedy: str = "Use a folder from save_pretrained()") -
         return dict(json.loads(path.read_text(encoding="utf-8-sig")))
     except (OSError, ValueError, TypeError) as error:
         raise UserError(f"Cannot read {path}: {first_line(error)}. {remedy}.") from None
+
+
+def replace_file(path: Path, text: str) -> None:
+    """Write beside the file first, so that a full disk leaves the earlier one whole."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f".{path.name}.partial")
+    try:
+        partial.write_text(text, encoding="utf-8", newline="")
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def to_json(value: Any) -> str:
+    """JSON has no NaN or infinity, so they become null."""
+    return json.dumps(json.loads(json.dumps(value), parse_constant=lambda _: None), indent=1)

@@ -9,7 +9,7 @@ from workbench.bundled import bundled
 from workbench.data import text as text_module
 from workbench.data.documents import documents
 from workbench.data.sources import read_rows
-from workbench.data.windows import WindowReader, overlap
+from workbench.data.windows import Trace, WindowReader
 from workbench.store import Store
 
 LINES = tiny.sentences(60)
@@ -115,7 +115,7 @@ def test_hub_data_sets_from_a_folder_in_the_hubs_layout(plain, tmp_path, monkeyp
     pd.DataFrame({"text": LINES}).to_parquet(repository / "test.parquet")
     evaluation = read(repository)
     assert (evaluation.key, evaluation.name) == (read(plain).key, "repository, test")
-    assert overlap(evaluation, read(repository, "calibration")) == 0
+    assert Trace.of(read(repository, "calibration").tokens).share_of(evaluation) == 0
     with pytest.raises(wb.UserError, match="no split 'dev'"):
         read(repository, split="dev")
 
@@ -126,7 +126,7 @@ def test_hub_data_sets_from_a_folder_in_the_hubs_layout(plain, tmp_path, monkeyp
 
 def test_one_file_in_both_roles_is_divided(llama, plain):
     study = wb.Study(llama, calibration=plain, evaluation=plain)
-    assert overlap(study._pipeline.texts.evaluation, study._pipeline.texts.calibration()) == 0
+    assert Trace.of(study._pipeline.texts.calibration().tokens).share_of(study._pipeline.texts.evaluation) == 0
     assert study.run("int4-gptq").compare().rows[0]["evaluation"] == "plain.txt, last quarter"
 
 

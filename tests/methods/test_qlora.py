@@ -8,7 +8,7 @@ import transformers
 import workbench as wb
 from tests import tiny
 from workbench.data.documents import documents
-from workbench.data.windows import overlap
+from workbench.data.windows import Trace
 from workbench.methods import training
 from workbench.methods.rounding import round_weight
 from workbench.methods.stages import torchao_tensor
@@ -209,7 +209,7 @@ def test_on_the_users_text_validation_is_new_to_training_and_to_gptq(llama, tmp_
     texts = result._pipeline.texts
     training, validation = texts.for_distillation(result.plan, recipe.adapter)
     assert (len(training.tokens), len(validation.tokens)) == (16, 4)
-    assert overlap(validation, training) == overlap(validation, texts.for_rounding(result.plan)) == 0
+    assert not any(Trace.of(each.tokens).share_of(validation) for each in (training, texts.for_rounding(result.plan)))
 
 
 def test_answers_are_found_where_a_template_rearranges_reasoning():

@@ -11,6 +11,7 @@ import torch
 
 import workbench as wb
 from tests import tiny
+from workbench.measure.requests import Prompt
 from workbench.runtimes.host import Program
 from workbench.runtimes.launch import on_host
 
@@ -134,7 +135,7 @@ def test_stock_runner_and_ours_stop_on_each_end_token(tmp_path, order):
     prompt, tokenizer = "a prompt that is longer than one chunk", tiny.make_tokenizer()
     tokens = tokenizer(prompt).input_ids
     export = wb.Study(folder).add("int4-rtn")[0].export("xnnpack", **LENGTHS)
-    free = list(on_host("generate", export.folder, tokens, 12))
+    free = [token for _, token in on_host("generate", export.folder, [Prompt(tokens, 12, [1])])]
     stop = next(index for index in range(3, 10) if free[index] not in free[:index])
     assert len(tokens) > LENGTHS["prefill"]
 

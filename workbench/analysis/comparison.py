@@ -5,10 +5,18 @@ from typing import Any
 
 import numpy as np
 
+from workbench.errors import UserError
 from workbench.measure.statistics import difference, kl_difference
 from workbench.store import Arrays
 
 Row = dict[str, Any]
+PREFERENCES = ("quality", "size", "speed")
+_LIMITS = {
+    "kl": "KL of at most {:g}",
+    "perplexity": "perplexity of at most {:g}",
+    "prefill_tok_s": "prefill of at least {:g} tokens/s",
+    "decode_tok_s": "decode of at least {:g} tokens/s",
+}
 
 
 def _loss(row: Row, by_perplexity: bool = False) -> float:
@@ -40,8 +48,40 @@ def compare(rows: list[Row], scores: Mapping[str, Arrays]) -> list[Row]:
     return [row | added[row["recipe"]] for row in rows]
 
 
-def recommend(candidates: list[Row], scores: Mapping[str, Arrays], limits: str) -> tuple[str, str]:
-    """The candidate with the least KL, and the evidence for it in words. Among fine-tunes, perplexity decides."""
+def within_limits(rows: list[Row], limits: Mapping[str, float | None]) -> tuple[list[Row], list[str]]:
+    """The rows that keep to every limit, and each limit in words. Those on speed are lower limits."""
+    phrases = []
+    for name, limit in limits.items():
+        if limit is None:
+            continue
+        if any(row[name] is None for row in rows):
+            raise UserError("There is no KL without the float model. Set `max_perplexity` instead.")
+        sign, phrase = -1 if name.endswith("tok_s") else 1, _LIMITS[name].format(limit)
+        closest = min(rows, key=lambda row: np.nan_to_num(sign * row[name], nan=np.inf))
+        if not (rows := [row for row in rows if sign * row[name] <= sign * limit]):
+            raise UserError(
+                f"No candidate has {phrase}. The closest, {closest['recipe']}, has {closest[name]:.4g}. "
+                "Loosen a limit, or add a recipe."
+            )
+        phrases.append(phrase)
+    return rows, phrases
+
+
+def recommend(candidates: list[Row], scores: Mapping[str, Arrays], limits: str, prefer: str) -> tuple[str, str]:
+    """The name of the preferred candidate, and the evidence for it in words."""
+    if prefer == "size":
+        best = min(ranked(candidates), key=lambda row: row["mb"])
+        return best["recipe"], f"{best['recipe']} is the smallest{limits}: {best['mb']:.1f} MB."
+    if prefer == "quality":
+        return _of_most_quality(candidates, scores, limits)
+    best, *others = sorted(candidates, key=lambda row: -row["decode_tok_s"])
+    claim = f"{best['recipe']} decodes fastest{limits}: {best['decode_tok_s']:.0f} tokens/s on this machine."
+    close = [row["recipe"] for row in others if row["decode_tok_s_high"] >= best["decode_tok_s_low"]]
+    return best["recipe"], claim + (f" Its lead over {', '.join(close)} is within noise." if close else "")
+
+
+def _of_most_quality(candidates: list[Row], scores: Mapping[str, Arrays], limits: str) -> tuple[str, str]:
+    """By KL. Among fine-tunes, perplexity decides."""
     by_perplexity = any(row["fine_tuned"] or row["kl"] is None for row in candidates)
     best, *others = ranked(candidates, by_perplexity)
     name = best["recipe"]

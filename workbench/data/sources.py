@@ -31,7 +31,7 @@ def read_rows(text: Text, role: Role) -> tuple[list[Row], str | None]:
     """Up to MAX_ROWS rows, and the split of a hub data set that they are from."""
     path = text.file(role)
     try:
-        with _silence():
+        with silence():
             return (_read_file(path), None) if path else _read_hub(text, role)
     except UserError:
         raise
@@ -97,7 +97,7 @@ def evenly_spaced(available: int, wanted: int) -> list[int]:
 
 
 @contextmanager
-def _silence() -> Iterator[None]:
+def silence() -> Iterator[None]:
     had_bars, verbosity = datasets.is_progress_bar_enabled(), datasets.logging.get_verbosity()
     datasets.disable_progress_bars()
     datasets.logging.set_verbosity(datasets.logging.CRITICAL)

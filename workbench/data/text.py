@@ -33,7 +33,8 @@ NAMED_SETS = {
 class Text(Value):
     """Text from "builtin", "wikitext2", "c4", a hub data set or a file, as `windows` runs of `length` tokens.
 
-    By default there are 32 windows for calibration and 16 for evaluation, of 512 tokens.
+    By default there are 32 windows for calibration and 16 for evaluation, of 512 tokens. They are evenly spaced, or
+    with a `seed`, drawn at random.
     """
 
     source: str = BUILTIN
@@ -42,6 +43,7 @@ class Text(Value):
     column: str | None = None
     subset: str | None = None
     split: str | None = None
+    seed: int | None = Field(default=None, ge=0)
 
     def __init__(self, source: str | Path = BUILTIN, **options: Any) -> None:
         super().__init__(source=str(source), **options)

@@ -1,9 +1,11 @@
 """Equal runs of tokens, spread evenly over a text."""
 
+import hashlib
+import random
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
@@ -86,7 +88,10 @@ class WindowReader:
         opening = opening_tokens(tokenizer)
         length = (text.length or min(DEFAULT_LENGTH, self.max_context, len(ids) // _FEWEST_WINDOWS)) - len(opening)
         every = ids[: len(ids) // length * length].reshape(-1, length)
-        return {"split": split, "tokens": [opening + row for row in every[evenly_spaced(len(every), count)].tolist()]}
+        chosen = evenly_spaced(len(every), count)
+        if text.seed is not None:
+            chosen = sorted(random.Random(text.seed).sample(range(len(every)), len(chosen)))
+        return {"split": split, "tokens": [opening + row for row in every[chosen].tolist()]}
 
 
 def opening_tokens(tokenizer: Any) -> list[int]:
@@ -94,12 +99,26 @@ def opening_tokens(tokenizer: Any) -> list[int]:
     return [first for first in tokenizer("a").input_ids[:1] if first == tokenizer.bos_token_id]
 
 
-def overlap(evaluation: Windows, calibration: Windows) -> float:
-    """The share of the evaluation text that also stands, word for word, in the calibration text."""
-    run = min(_OVERLAP_RUN, evaluation.tokens.shape[1], calibration.tokens.shape[1])
+class Trace(NamedTuple):
+    """Enough of a text to know it again, and not enough to read it: the hashes of its runs of `length` tokens."""
 
-    def runs(windows: Windows) -> list[bytes]:
-        return [each.tobytes() for row in sliding_window_view(windows.tokens, run, axis=1) for each in row]
+    length: int
+    hashes: list[str]
 
-    seen = set(runs(calibration))
-    return float(np.mean([each in seen for each in runs(evaluation)]))
+    @classmethod
+    def of(cls, tokens: np.ndarray, longest: int = _OVERLAP_RUN) -> "Trace":
+        length = min(_OVERLAP_RUN, longest, tokens.shape[1])
+        return cls(length, [_hash(run) for row in sliding_window_view(tokens, length, axis=1) for run in row[::length]])
+
+    def share_of(self, windows: Windows) -> float:
+        """How much of the windows also stands, word for word, in this text."""
+        seen, covered = set(self.hashes), np.zeros(windows.tokens.shape, bool)
+        for index, row in enumerate(windows.tokens):
+            for start in range(len(row) - self.length + 1):
+                if _hash(row[start : start + self.length]) in seen:
+                    covered[index, start : start + self.length] = True
+        return float(covered.mean())
+
+
+def _hash(tokens: np.ndarray) -> str:
+    return hashlib.blake2b(tokens.tobytes(), digest_size=8).hexdigest()

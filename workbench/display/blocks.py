@@ -6,12 +6,16 @@ import textwrap
 from collections.abc import Callable
 from dataclasses import dataclass
 from html import escape
+from itertools import zip_longest
 from typing import Any, Protocol
 
+_WIDEST_CELL = 50  # characters, in a terminal
 _STYLE = """<style>
 .workbench p {margin: .6em 0; max-width: 60em}
 .workbench .lead {font-size: 1.08em; border-left: 4px solid #2a78c2; padding: .3em .8em}
 .workbench .note {font-size: .88em; opacity: .75}
+.workbench .heading {font-weight: 600; margin-top: 1.4em}
+.workbench mark {background: #e0821466; color: inherit; border-radius: 2px; padding: 0; white-space: pre-wrap}
 .workbench .scroll {overflow-x: auto}
 .workbench table {border-collapse: collapse; margin: .6em 0 !important; table-layout: auto; font-size: .93em}
 .workbench tr {background: none !important; border-bottom: 1px solid #8884}
@@ -19,7 +23,7 @@ _STYLE = """<style>
 .workbench .left {text-align: left !important}
 .workbench .right {text-align: right !important; white-space: nowrap; font-variant-numeric: tabular-nums}
 .workbench small {display: block; opacity: .65}
-.workbench img {max-width: 100%; height: auto; border-radius: 4px}
+.workbench img {display: block; margin: .4em 0; max-width: 100%; height: auto; border-radius: 4px}
 </style>"""
 
 
@@ -45,6 +49,15 @@ class Note(Lead):
     """Small print."""
 
 
+class Heading(Lead):
+    """Of a part of a long view."""
+
+
+def visible(text: str) -> str:
+    """A model's text on one line, with nothing in it that a terminal would obey."""
+    return "".join(each if each.isprintable() else "↵" if each == "\n" else repr(each)[1:-1] for each in text)
+
+
 @dataclass
 class Facts:
     facts: dict[str, str]
@@ -60,7 +73,39 @@ class Facts:
         )
 
 
-Cell = str | tuple[str, str]  # a value, or a value and its interval
+@dataclass
+class Marked:
+    """Text with one part that stands out."""
+
+    before: str
+    marked: str
+    after: str
+
+    def text(self) -> str:
+        return f"{self.before}«{self.marked}»{self.after}" if self.marked else self.before + self.after
+
+    def html(self) -> str:
+        before, marked, after = map(escape, (self.before, self.marked, self.after))
+        return f"{before}<mark>{marked}</mark>{after}" if marked else before + after
+
+
+Cell = str | tuple[str, str] | Marked  # a tuple is a value and its interval
+
+
+def inline(cell: Cell, unit: str = "") -> str:
+    return (
+        cell.text()
+        if isinstance(cell, Marked)
+        else cell + unit
+        if isinstance(cell, str)
+        else f"{cell[0]}{unit} ({cell[1]})"
+    )
+
+
+def _cell_html(cell: Cell) -> str:
+    if isinstance(cell, Marked):
+        return cell.html()
+    return escape(cell) if isinstance(cell, str) else "{}<small>{}</small>".format(*map(escape, cell))
 
 
 @dataclass
@@ -70,9 +115,9 @@ class Table:
 
     def text(self) -> str:
         lines = [list(self.rows[0])]
-        lines += [
-            [cell if isinstance(cell, str) else "{} ({})".format(*cell) for cell in row.values()] for row in self.rows
-        ]
+        lines += [list(map(inline, row.values())) for row in self.rows]
+        wrapped = [[textwrap.wrap(cell, _WIDEST_CELL) for cell in line] for line in lines]
+        lines = [list(line) for cells in wrapped for line in zip_longest(*cells, fillvalue="")]
         widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
         return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
 
@@ -80,8 +125,7 @@ class Table:
         def line(tag: str, cells: list[Cell]) -> str:
             parts = []
             for index, cell in enumerate(cells):
-                content = escape(cell) if isinstance(cell, str) else "{}<small>{}</small>".format(*map(escape, cell))
-                parts.append(f'<{tag} class="{"left" if index < self.left else "right"}">{content}</{tag}>')
+                parts.append(f'<{tag} class="{"left" if index < self.left else "right"}">{_cell_html(cell)}</{tag}>')
             return f"<tr>{''.join(parts)}</tr>"
 
         body = "".join(line("td", list(row.values())) for row in self.rows)

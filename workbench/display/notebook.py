@@ -2,6 +2,7 @@
 
 import os
 import sys
+from collections.abc import Set
 from html import escape
 from pathlib import Path
 from typing import Any
@@ -50,10 +51,10 @@ class _ThisPython(AsyncKernelManager):
         await super().start_kernel(**options | {"env": os.environ | {TEXT_ONLY: "1"}})
 
 
-def execute(notebook: Path, parameters: dict[str, Any] | None = None, skip: str | None = None) -> NotebookNode:
-    """Run a notebook, without its cells tagged `skip`. Progress bars go to our standard error, and are not kept."""
+def execute(notebook: Path, parameters: dict[str, Any] | None = None, skip: Set[str] = frozenset()) -> NotebookNode:
+    """Run a notebook, without the cells tagged as in `skip`. Progress goes to our standard error, and is not kept."""
     source = nbformat.read(notebook, 4)
-    source.cells = [cell for cell in source.cells if skip not in cell.metadata.get("tags", [])]
+    source.cells = [cell for cell in source.cells if skip.isdisjoint(cell.metadata.get("tags", []))]
     try:
         executed: NotebookNode = papermill.execute_notebook(
             source,
@@ -81,6 +82,16 @@ def execute(notebook: Path, parameters: dict[str, Any] | None = None, skip: str 
 def _is_progress(output: NotebookNode) -> bool:
     """Our bars are text on standard error, and the hub client's are widgets."""
     return output.get("name") == "stderr" or "application/vnd.jupyter.widget-view+json" in output.get("data", {})
+
+
+def to_file(notebook: NotebookNode, parameters: dict[str, Any]) -> str:
+    """With one parameter cell, which holds these values in place of the ones that it ran with."""
+    saved = nbformat.reads(nbformat.writes(notebook), 4)
+    saved.cells = [cell for cell in saved.cells if "injected-parameters" not in cell.metadata.get("tags", [])]
+    for cell in saved.cells:
+        if "parameters" in cell.metadata.get("tags", []):
+            cell.source = "\n".join(f"{name} = {value!r}" for name, value in parameters.items())
+    return str(nbformat.writes(saved))
 
 
 def to_page(notebook: NotebookNode, title: str) -> str:

@@ -11,6 +11,7 @@ if TYPE_CHECKING:
 
 Row = dict[str, Any]
 BLUE, ORANGE, GREY = "#2a78c2", "#e08214", "#8a8f98"
+_PROJECTIONS = ["q", "k", "v", "o", "gate", "up", "down"]
 _LABEL_SPACING = 0.055  # of the axes' height
 
 
@@ -25,8 +26,13 @@ def _styled(ax: Axes | None, grid: Any) -> Axes:
     return ax
 
 
-def _margins(row: Row) -> list[list[float]]:
-    return [[row["kl"] - row["kl_low"]], [row["kl_high"] - row["kl"]]]
+def _margins(row: Row, name: str = "kl") -> list[list[float]]:
+    return [[max(row[name] - row[f"{name}_low"], 0)], [max(row[f"{name}_high"] - row[name], 0)]]
+
+
+def _label_rows(ax: Axes, labels: list[str]) -> None:
+    ax.set_yticks(range(len(labels)), labels, parse_math=False)
+    ax.set_ylim(len(labels) - 0.5, -0.5)
 
 
 def pareto(rows: list[Row], ax: Axes | None = None) -> Axes:
@@ -57,8 +63,8 @@ def stages(rows: list[Row], ax: Axes | None = None) -> Axes:
     for position, row in enumerate(rows):
         if row["kl"] is not None and math.isfinite(row["kl"]):
             ax.barh(position, row["kl"], 0.6, xerr=_margins(row), capsize=3, color=ORANGE if row["blamed"] else BLUE)
-    ax.set_yticks(range(len(rows)), [row["stage"] for row in rows])
-    ax.set(xlabel="KL from float (orange: where quality went)", ylim=(len(rows) - 0.5, -0.5))
+    _label_rows(ax, [row["stage"] for row in rows])
+    ax.set(xlabel="KL from float (orange: where quality went)")
     return ax
 
 
@@ -116,4 +122,81 @@ def sensitivity(rows: list[Row], ax: Axes | None = None) -> Axes:
         ax.plot(*zip(*points, strict=True), ".", label=format)
     ax.set(xlabel="Layer, in order", ylabel="Predicted KL per MB", yscale="log")
     ax.legend(frameon=False, loc="upper left", bbox_to_anchor=(1, 1))
+    return ax
+
+
+def scores(rows: list[Row], by: str, ax: Axes | None = None) -> Axes:
+    ax = _styled(ax, "x")
+    for position, row in enumerate(rows):
+        color = ORANGE if row["verdict"] == "worse" else BLUE
+        ax.errorbar(row["value"], position, xerr=_margins(row, "value"), fmt="o", color=color, capsize=3)
+    _label_rows(ax, [row[by] for row in rows])
+    if rows[0]["kind"] == "share":
+        ax.xaxis.set_major_formatter("{x:.0%}")
+    marked = " (orange: really worse)" if any(row["verdict"] == "worse" for row in rows) else ""
+    ax.set_xlabel(f"{rows[0]['task']}, {rows[0]['metric']}{marked}", parse_math=False)
+    return ax
+
+
+def seeds(settings: list[Row], runs: list[Row], ax: Axes | None = None) -> Axes:
+    ax = _styled(ax, "x")
+    for position, row in enumerate(settings):
+        ax.errorbar(row["kl"], position, xerr=_margins(row), fmt="o", color=BLUE, capsize=3)
+        if row["kl_seed_sd"] is not None:
+            each = [run["kl"] for run in runs if run["setting"] == row["setting"] and not run["error"]]
+            ax.plot(each, [position] * len(each), "|", color=ORANGE, markersize=14, zorder=3)
+    _label_rows(ax, [row["setting"] for row in settings])
+    has_seeds = any(row["kl_seed_sd"] is not None for row in settings)
+    ax.set(xlabel="KL from float" + " (orange: each seed)" * has_seeds, xlim=(0, None))
+    return ax
+
+
+def operators(rows: list[Row], phase: str, ax: Axes | None = None) -> Axes:
+    ax = _styled(ax, "x")
+    for side, color, offset in (("before", GREY, -0.2), ("after", BLUE, 0.2)):
+        places = [position + offset for position in range(len(rows))]
+        ax.barh(places, [row[f"{side}_ms"] for row in rows], 0.4, color=color, label=side)
+    _label_rows(ax, [row["operator"] for row in rows])
+    ax.set(xlabel="ms per decoded token" if phase == "decode" else "ms for the prompt")
+    ax.legend(frameon=False, loc="lower right")
+    return ax
+
+
+def heat_map(rows: list[Row], column: str, label: str, ax: Axes | None = None) -> Axes:
+    """Blocks across and projections down, on a log scale that spans at most a factor of 1,000."""
+    from matplotlib import colormaps
+    from matplotlib.colors import LogNorm
+
+    ax = _styled(ax, "y")
+    ax.grid(visible=False)
+    found = {(int(name[2]), name[-1]): row[column] for row in rows if len(name := row["layer"].split(".")) == 5}
+    blocks = range(max(found)[0] + 1)
+    sizes = [value for value in found.values() if 0 < value < math.inf] or [1.0]
+    top, bottom = max(sizes), min(max(min(sizes), max(sizes) / 1000), max(sizes) / 2)
+    values = [[max(found[block, f"{name}_proj"], bottom) for block in blocks] for name in _PROJECTIONS]
+    colors = colormaps["YlOrRd"].with_extremes(bad="black")  # NaN
+    image = ax.imshow(values, colors, LogNorm(bottom, top), aspect="auto", interpolation="nearest")
+    ax.figure.colorbar(image, ax=ax, pad=0.015)
+    _label_rows(ax, _PROJECTIONS)
+    ax.set(xlabel="Block")
+    ax.set_title(label, loc="left", fontsize=10)
+    ax.locator_params(axis="x", integer=True)
+    return ax
+
+
+def drift(rows: list[Row], ax: Axes | None = None) -> Axes:
+    ax = _styled(ax, "y")
+    ax.plot([100 * row["error"] for row in rows], ".-", color=BLUE)
+    ax.set(xlabel="Block", ylabel="Error after it (%)", ylim=(0, None))
+    ax.locator_params(axis="x", integer=True)
+    return ax
+
+
+def positions(rows: list[Row], ax: Axes | None = None) -> Axes:
+    ax = _styled(ax, "y")
+    middles = [(row["start"] + row["stop"]) / 2 for row in rows]
+    low, mean, high = ([row[name] for row in rows] for name in ("kl_low", "kl", "kl_high"))
+    ax.fill_between(middles, low, high, color=BLUE, alpha=0.15, linewidth=0)
+    ax.plot(middles, mean, "o-", color=BLUE)
+    ax.set(xlabel="Position in the context", ylabel="KL", xlim=(0, rows[-1]["stop"]), ylim=(0, None))
     return ax

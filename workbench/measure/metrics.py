@@ -12,13 +12,23 @@ _ROWS = 32  # of vocabulary-wide temporaries at a time
 
 
 def score_tokens(logits: Tensor, reference: Tensor, following: Tensor) -> Tensor:
-    """KL, negative log-likelihood and top-1 agreement, [3, T], from logits [T, V] and the next tokens [T]."""
+    """KL, negative log-likelihood and each side's likeliest token, [4, T], from logits [T, V] and next tokens [T]."""
     scores = []
     for got, want, targets in zip(logits.split(_ROWS), reference.split(_ROWS), following.split(_ROWS), strict=True):
         got, want = got.log_softmax(-1), want.log_softmax(-1)
         nll = -got.gather(-1, targets[:, None])[:, 0]
-        agree = got.max(-1).indices == want.max(-1).indices
-        scores.append(torch.stack([torch.linalg.vecdot(want.exp(), want - got), nll, agree]))
+        likeliest = got.max(-1).indices, want.max(-1).indices
+        scores.append(torch.stack([torch.linalg.vecdot(want.exp(), want - got), nll, *likeliest]))
+    return torch.cat(scores, 1)
+
+
+def score_targets(logits: Tensor, targets: Tensor) -> Tensor:
+    """The log-probability of each target [T], and 1 where it is the likeliest token: [2, T]."""
+    scores = []
+    for got, wanted in zip(logits.split(_ROWS), targets.split(_ROWS), strict=True):
+        got = got.log_softmax(-1)
+        chosen = got.gather(-1, wanted[:, None])[:, 0]
+        scores.append(torch.stack([chosen, chosen == got.amax(-1)]))
     return torch.cat(scores, 1)
 
 
@@ -31,6 +41,9 @@ def score_windows(pairs: Iterable[tuple[Tensor, Tensor | None]], tokens: Tensor)
     for logits, reference in pairs:
         targets = following[done : (done := done + len(logits))].to(logits.device)
         scores.append(score_tokens(logits, logits if reference is None else reference, targets))
-    kl, nll, top1 = torch.cat(scores, 1).view(3, *tokens.shape).cpu().numpy()
+    kl, nll, predicted, expected = torch.cat(scores, 1).view(4, *tokens.shape).cpu().numpy()
     alone = {"nll": nll[:, :-1]}  # a window's last token has no successor
-    return alone if reference is None else alone | {"kl": np.maximum(kl, 0), "top1": top1}
+    if reference is None:
+        return alone
+    likeliest = {"predicted": predicted.astype(np.int32), "expected": expected.astype(np.int32)}
+    return alone | {"kl": np.maximum(kl, 0), "top1": (predicted == expected).astype(np.float32)} | likeliest

@@ -5,8 +5,7 @@ from functools import partial
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from workbench.methods.layers import Derived, FloatLayers
-from workbench.model.architecture import Site
+from workbench.methods.layers import FloatLayers, Relayed
 from workbench.model.decoder import Block, Embed
 from workbench.model.plan import Plan
 
@@ -17,29 +16,17 @@ def wants_checkpointing(plan: Plan, asked: bool | None = None) -> bool:
     return plan.parameters >= _CHECKPOINTING_FROM if asked is None else asked
 
 
-class Kept(Derived):
+class Kept(Relayed):
     """Builds each layer once. Only for layers whose tensors stay the same objects from step to step."""
 
     def __init__(self, base: FloatLayers) -> None:
         super().__init__(base)
         self.built: dict[tuple[str, str], nn.Module] = {}
 
-    def _once(self, kind: str, name: str) -> nn.Module:
+    def module(self, kind: str, name: str) -> nn.Module:
         if (kind, name) not in self.built:
-            self.built[kind, name] = getattr(self.base, kind)(name)
+            self.built[kind, name] = super().module(kind, name)
         return self.built[kind, name]
-
-    def linear(self, name: str) -> nn.Module:
-        return self._once("linear", name)
-
-    def embedding(self, name: str) -> nn.Module:
-        return self._once("embedding", name)
-
-    def norm(self, name: str) -> nn.Module:
-        return self._once("norm", name)
-
-    def online(self, site: Site) -> nn.Module:
-        return self._once("online", site)
 
 
 def run_blocks(layers: FloatLayers, tokens: Tensor, checkpointing: bool) -> Tensor:

@@ -10,13 +10,13 @@ import torch
 from torch import Tensor, nn
 
 from workbench.methods.backprop import Kept, run_blocks
-from workbench.methods.layers import Derived, FloatLayers
+from workbench.methods.layers import FloatLayers, Relayed
 from workbench.model.decoder import Head
 from workbench.progress import track
 from workbench.recipe import EMBEDDING
 
 
-class Watched(Derived):
+class Watched(Relayed):
     """Layers that record the squares of their outputs' gradients, on windows of `tokens`."""
 
     def __init__(self, base: FloatLayers, tokens: Tensor) -> None:

@@ -121,3 +121,22 @@ class Derived(FloatLayers):
 
     def bridge(self) -> Tensor | None:
         return self.base.bridge()
+
+
+class Relayed(Derived):
+    """The modules that `base` builds, all through one method for a subclass to change."""
+
+    def module(self, kind: str, name: str) -> nn.Module:
+        return getattr(self.base, kind)(name)
+
+    def linear(self, name: str) -> nn.Module:
+        return self.module("linear", name)
+
+    def embedding(self, name: str) -> nn.Module:
+        return self.module("embedding", name)
+
+    def norm(self, name: str) -> nn.Module:
+        return self.module("norm", name)
+
+    def online(self, site: Site) -> nn.Module:
+        return self.module("online", site)

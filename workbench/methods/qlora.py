@@ -11,12 +11,13 @@ from workbench.methods.layers import FloatLayers, Linear
 from workbench.methods.stages import FakeQuantizedLinear, PreparedLayers
 from workbench.methods.training import Row, Run
 from workbench.model.plan import Plan
-from workbench.options import QLoRA
+from workbench.options import GPTQ, QLoRA
 from workbench.recipe import EMBEDDING, HEAD
 
 # Checkpoints differ tenfold in the size of their weights, so rates are shares of a root mean square: A's own,
 # and otherwise the layer's.
 _RATE_OF_A, _RATE_OF_B, _QAT_RATE = 0.025, 0.008, 0.001
+_AFTER_CALIBRATION = 0.3  # of those rates. Little error is left to undo, and the noise of a full step would hide it.
 _OFF_THE_EDGE = 0.9
 
 
@@ -70,10 +71,11 @@ def train_adapters(
     """B starts at zero, so the model starts as the backbone alone."""
     generator, rates = torch.Generator().manual_seed(options.seed), {}
     adapters: dict[str, Tensor] = {}
+    share = _AFTER_CALIBRATION if isinstance(plan.recipe.rounding, GPTQ) and not plan.data else 1
     for layer, rank in plan.ranks.items():
         rows, columns = plan.shapes[layer]
         first = torch.randn(rank, columns, generator=generator) / columns**0.5
         adapters |= {f"{layer}.A": first.to(source.device), f"{layer}.B": torch.zeros(rows, rank, device=source.device)}
-        rates[f"{layer}.A"] = options.learning_rate or _RATE_OF_A / columns**0.5
-        rates[f"{layer}.B"] = options.learning_rate or _RATE_OF_B * _typical(source.weight(layer))
+        rates[f"{layer}.A"] = options.learning_rate or share * _RATE_OF_A / columns**0.5
+        rates[f"{layer}.B"] = options.learning_rate or share * _RATE_OF_B * _typical(source.weight(layer))
     return adapters, _train(run, adapters, rates, _Frozen(source, plan, codes, adapters))

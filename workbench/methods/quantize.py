@@ -22,7 +22,7 @@ from workbench.recipe import EMBEDDING, HEAD
 @torch.no_grad()
 def round_without_data(source: FloatLayers, job: StoredCodes, description: str) -> None:
     for part in track(source.architecture.parts, description, "block"):
-        job.save(part, partial(_round_part, source, job.plan, part))
+        job.save(part, partial(round_part, source, job.plan, part))
 
 
 @torch.no_grad()
@@ -38,7 +38,7 @@ def calibrate(
     for job in jobs:
         options = job.plan.recipe.rounding
         assert isinstance(options, GPTQ)
-        job.save(EMBEDDING, partial(_round_part, source, job.plan, EMBEDDING))
+        job.save(EMBEDDING, partial(round_part, source, job.plan, EMBEDDING))
         prepared = PreparedLayers(source, job.plan, job)
         streams.append(QuantizedStream(source, prepared, tokens, options, importance if options.loss_aware else None))
     walk = Calibration(source, streams, tokens)
@@ -85,7 +85,7 @@ def released_codes(checkpoint: Checkpoint, plan: Plan, layer: str) -> Codes:
     )
 
 
-def _round_part(source: FloatLayers, plan: Plan, part: str) -> dict[str, Codes]:
+def round_part(source: FloatLayers, plan: Plan, part: str) -> dict[str, Codes]:
     rounding, codes = plan.recipe.rounding, {}
     iterations = 0 if isinstance(rounding, Nearest) else (rounding if isinstance(rounding, HQQ) else HQQ()).iterations
     for layer in plan.own_codes(part):

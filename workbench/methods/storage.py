@@ -38,8 +38,11 @@ class StoredCodes:
     def entry(self, part: str) -> tuple[str, str]:
         return "codes", f"{self.key}-{self.plan.architecture.parts.index(part)}"
 
+    def folder(self, part: str) -> Path:
+        return self.store.path(*self.entry(part))
+
     def has(self, part: str) -> bool:
-        return self.store.path(*self.entry(part)).exists()
+        return self.folder(part).exists()
 
     @property
     def is_whole(self) -> bool:
@@ -68,7 +71,17 @@ class StoredCodes:
         layer = EMBEDDING if layer == HEAD and self.plan.shares_head else layer
         format = self.plan.schemes[layer].weights
         assert format is not None
-        with safe_open(self.store.path(*self.entry(part_of(layer))) / _TENSORS, "pt", self.device) as file:
+        with safe_open(self.folder(part_of(layer)) / _TENSORS, "pt", self.device) as file:
             names = [name for name in file.keys() if name.startswith(f"{layer}.")]  # noqa: SIM118
             fields = {name.rpartition(".")[2]: file.get_tensor(name) for name in names}
         return Codes(format, fields.pop("values"), fields.pop("scales"), fields.pop("zeros", None), fields)
+
+
+@dataclass(frozen=True)
+class SavedCodes(StoredCodes):
+    """Reads them from a saved result's folder instead."""
+
+    root: Path
+
+    def folder(self, part: str) -> Path:
+        return self.root / str(self.plan.architecture.parts.index(part))

@@ -1,5 +1,6 @@
-"""Attention's one seam. Exported programs bring their own cache; these two serve PyTorch."""
+"""Attention's one seam. Exported programs bring their own cache; these serve PyTorch."""
 
+from collections.abc import Sequence
 from typing import Protocol
 
 import torch
@@ -33,9 +34,7 @@ class NoCache:
         is_causal = unwindowed and new == total
         positions = torch.arange(total, device=keys.device)
         mask = None if is_causal or (unwindowed and new == 1) else visible(positions[-new:], positions, self.window)
-        q, k, v = (x.transpose(1, 2) for x in (queries, keys, values))
-        mixed = F.scaled_dot_product_attention(q, k, v, mask, is_causal=is_causal, scale=scale, enable_gqa=True)
-        return mixed.transpose(1, 2)
+        return _attend(queries, keys, values, scale, mask, is_causal)
 
 
 class KVCache(NoCache):
@@ -52,3 +51,40 @@ class KVCache(NoCache):
         self.past[:, :, self.start : self.start + new] = torch.stack([keys, values])
         self.start += new
         return super().attend(queries, self.past[0, :, : self.start], self.past[1, :, : self.start], scale)
+
+
+class Branching:
+    """A tree of sequences that share their beginnings, laid out depth first. A token sees its ancestors.
+
+    `ends` [T] is where each token's descendants end.
+    """
+
+    def __init__(self, window: int | None, positions: Tensor, ends: Tensor) -> None:
+        self.window, self.positions, self.ends, self.start = window, positions, ends, 0
+
+    def attend(self, queries: Tensor, keys: Tensor, values: Tensor, scale: float) -> Tensor:
+        if self.positions[-1] == len(self.positions) - 1:  # no branches, so no need of a mask
+            return NoCache(self.window).attend(queries, keys, values, scale)
+        order = torch.arange(len(self.positions), device=keys.device)
+        mask = visible(order, order, None) & (order[:, None] < self.ends)
+        if self.window:
+            mask &= visible(self.positions, self.positions, self.window)
+        return _attend(queries, keys, values, scale, mask)
+
+
+class EndToEnd:
+    """Separate runs of tokens in one row, each with its own cache. Unlike a batch, it needs no padding."""
+
+    def __init__(self, caches: Sequence[Cache], sizes: list[int]) -> None:
+        self.caches, self.sizes, self.start = caches, sizes, 0
+
+    def attend(self, queries: Tensor, keys: Tensor, values: Tensor, scale: float) -> Tensor:
+        runs = zip(self.caches, *(x.split(self.sizes, 1) for x in (queries, keys, values)), strict=True)
+        return torch.cat([cache.attend(q, k, v, scale) for cache, q, k, v in runs], 1)
+
+
+def _attend(q: Tensor, k: Tensor, v: Tensor, scale: float, mask: Tensor | None, is_causal: bool = False) -> Tensor:
+    q, k, v = (x.transpose(1, 2) for x in (q, k, v))
+    return F.scaled_dot_product_attention(q, k, v, mask, is_causal=is_causal, scale=scale, enable_gqa=True).transpose(
+        1, 2
+    )

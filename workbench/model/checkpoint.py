@@ -127,6 +127,10 @@ class Checkpoint:
             raise UserError(f"{name} in {self.name} holds NaN or infinite values. Use an earlier checkpoint.")
         return tensor
 
+    def check_vocabulary(self, highest: int) -> None:
+        if highest >= self.architecture.vocabulary:
+            raise UserError(f"The tokenizer of {self.name} has more tokens than its embedding. Use the model's own.")
+
     def __getstate__(self) -> dict[str, Any]:
         """A child process needs the tensors only, and is spared the import of transformers."""
         return {name: value for name, value in vars(self).items() if name != "tokenizer"}
@@ -173,6 +177,16 @@ def load_tokenizer(folder: Path) -> Any:
         return AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
     except Exception as error:  # each tokenizer backend has its own kinds
         raise UserError(f"Cannot load the tokenizer in {folder}: {first_line(error)}. Download it again.") from None
+
+
+def encode_prompt(tokenizer: Any, prompt: str, chat: bool = True) -> list[int]:
+    """Through the chat template, if there is one and `chat` is set."""
+    if chat and tokenizer.chat_template:
+        turn = [{"role": "user", "content": prompt}]
+        return list(tokenizer.apply_chat_template(turn, add_generation_prompt=True, return_dict=True).input_ids)
+    if not (tokens := tokenizer(prompt).input_ids):
+        raise UserError("The prompt is empty. Give some text to continue.")
+    return list(tokens)
 
 
 def _translate_meta(folder: Path, store: Store) -> Path:

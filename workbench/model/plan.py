@@ -28,7 +28,10 @@ class Released(Value):
 
 
 class Plan:
-    """Creating one is the check that the recipe fits the model. `chosen` are the formats that a size budget gave."""
+    """Creating one is the check that the recipe fits the model.
+
+    `chosen` are the formats that a size budget gave, and `ranks` those of adapters that are already at hand.
+    """
 
     def __init__(
         self,
@@ -36,6 +39,7 @@ class Plan:
         architecture: Architecture,
         chosen: Mapping[str, Format] | None = None,
         released: Released | None = None,
+        ranks: dict[str, int] | None = None,
     ) -> None:
         self.recipe, self.architecture, self.chosen, self.released = recipe, architecture, chosen, released
         self.shapes = architecture.matrices()
@@ -45,7 +49,7 @@ class Plan:
         self._check_methods()
         self.rotations, self.omitted_rotations = self._choose_rotations()
         self.hadamards = released.hadamards if released else self._hadamard_blocks()
-        self.ranks = released.ranks if released else self._adapter_ranks()  # before any merging
+        self.ranks = released.ranks if released else ranks or self._adapter_ranks()  # before any merging
 
     def _check_formats(self) -> None:
         for pattern, _ in self.recipe.overrides:
@@ -152,7 +156,8 @@ class Plan:
     @property
     def is_source(self) -> bool:
         """Whether every stage is the source model itself."""
-        return not (self.is_quantized or self.recipe.rotation or self.recipe.scaling or self.ranks)
+        recipe = self.recipe
+        return not (self.is_quantized or recipe.rotation or recipe.scaling or recipe.transform or self.ranks)
 
     @property
     def learns_rotation(self) -> bool:

@@ -5,6 +5,8 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterator, Sequence
+from functools import cache, partial
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +14,9 @@ import numpy as np
 import torch
 
 from workbench.errors import UserError
+from workbench.measure.metrics import score_targets
+from workbench.measure.requests import Prompt, Request, Writing, shared_length
+from workbench.model.checkpoint import load_tokenizer
 from workbench.targets.folder import PROGRAM, WEIGHTS, read_manifest
 from workbench.targets.kernels import load_kernels
 
@@ -28,8 +33,7 @@ def start_runtime() -> Any:
 class Program:
     def __init__(self, folder: Path, trace: bool = False) -> None:
         manifest = read_manifest(folder)
-        self.context, self.prefill, self.eos_ids = manifest["context"], manifest["prefill"], manifest["eos_ids"]
-        self.vocabulary = manifest["vocabulary"]
+        self.context, self.prefill, self.vocabulary = manifest["context"], manifest["prefill"], manifest["vocabulary"]
         self.program = start_runtime().load_program(folder / PROGRAM, data_path=folder / WEIGHTS, enable_etdump=trace)
         self.method = self.program.load_method("forward")
 
@@ -64,17 +68,34 @@ def stream_logits(folder: Path, windows: np.ndarray) -> Iterator[np.ndarray]:
             yield logits
 
 
-def generate(folder: Path, prompt: list[int], limit: int) -> Iterator[int]:
-    """Greedy tokens, until an end token, the limit or the end of the context."""
-    program = Program(folder)
-    logits = program.feed(prompt, 0)
-    for position in range(len(prompt), len(prompt) + limit):
-        if (token := int(logits.argmax())) in program.eos_ids:
-            return
-        yield token
-        if position == program.context:
-            return
-        logits = program.feed([token], position)
+def likelihoods(folder: Path, requests: list[Request]) -> Iterator[tuple[float, float]]:
+    """Each continuation's log-probability, and 1 if it is the greedy one. What the cache already holds is reused."""
+    program, previous = Program(folder), Request([], [])
+    for request in requests:
+        context, continuation = request
+        if context != previous.context:
+            start = min(shared_length(previous.inputs, context), len(context) - 1)
+            first = program.feed(context[start:], start).clone()
+        later = (program.feed([token], position) for position, token in enumerate(continuation[:-1], len(context)))
+        steps = zip(chain([first], later), torch.tensor(continuation).split(1), strict=True)
+        logprobs, greedy = torch.cat([score_targets(logits[None], target) for logits, target in steps], 1)
+        yield float(logprobs.double().sum()), float(greedy.min())
+        previous = request
+
+
+def generate(folder: Path, prompts: list[Prompt]) -> Iterator[tuple[int, int]]:
+    """Each prompt's number with each of its new tokens. Writing also stops at the end of the context."""
+    program, tokenizer, held = Program(folder), cache(partial(load_tokenizer, folder)), list[int]()
+    for index, prompt in enumerate(prompts):
+        writing = Writing(prompt, lambda tokens: tokenizer().decode(tokens))
+        start = min(shared_length(held, prompt.tokens), len(prompt.tokens) - 1)
+        logits, held = program.feed(prompt.tokens[start:], start), prompt.tokens
+        for written, position in enumerate(range(len(held), program.context + 1)):
+            goes_on = writing.step(logits)
+            yield from ((index, token) for token in writing.tokens[written:])
+            if not goes_on or position == program.context:
+                break
+            logits = program.feed(writing.tokens[-1:], position)
 
 
 def measure(folder: Path, prompt_tokens: int, new_tokens: int, rounds: int) -> Iterator[dict[str, Any]]:

@@ -3,6 +3,7 @@
 import re
 from bisect import bisect_right
 from collections import defaultdict
+from contextlib import closing
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
@@ -18,13 +19,15 @@ _DELEGATE_OVERHEAD = "delegate overhead"  # set-up, and operators too quick for 
 
 
 def profile(folder: Path, prompt_tokens: int, new_tokens: int, rounds: int) -> dict[str, Any]:
-    messages = on_host("measure", folder, prompt_tokens, new_tokens, rounds)
-    loaded, *timings, last = track(messages, "Profiling", "round", total=rounds + 2)
+    with closing(on_host("measure", folder, prompt_tokens, new_tokens, rounds)) as messages:
+        loaded, *timings, last = track(messages, "Profiling", "round", total=rounds + 2)
     seconds = {name: np.array([timing[name] for timing in timings]) for name in timings[0]}
     speed = (
         mean_interval(prompt_tokens / seconds["prefill_s"]).clipped(0).columns("prefill_tok_s")
         | mean_interval(new_tokens / seconds["decode_s"]).clipped(0).columns("decode_tok_s")
         | mean_interval(1000 * seconds["first_token_s"]).clipped(0).columns("first_token_ms")
+        | {"fastest_prefill_tok_s": prompt_tokens / float(seconds["prefill_s"].min())}
+        | {"fastest_decode_tok_s": new_tokens / float(seconds["decode_s"].min())}
         | {"peak_mb": last["peak_mb"], **loaded}
         | {"prompt_tokens": prompt_tokens, "new_tokens": new_tokens, "rounds": rounds}
         | {

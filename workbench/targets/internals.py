@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 
 import torch
 from executorch.exir import ExecutorchBackendConfig, schema, to_edge_transform_and_lower
+from executorch.exir._serialize._cord import Cord
 from executorch.exir._serialize._program import PTEFile, deserialize_pte_binary, serialize_pte_binary
 from executorch.exir._serialize.data_serializer import DataEntry, DataPayload
 from executorch.exir.backend.compile_spec_schema import CompileSpec
@@ -48,6 +49,11 @@ class Constant(NamedTuple):
 
 def _hash(data: bytes) -> str:
     return hashlib.sha256(data).hexdigest()
+
+
+def _laid_out(constant: Constant, sizes: list[int], scalar_type: Any) -> str:
+    """The key of a constant that a kernel reads outside the delegate. The runtime checks each key's layout."""
+    return _hash(f"{constant.key}{sizes}{int(scalar_type)}".encode())
 
 
 def save_template(
@@ -185,7 +191,7 @@ class Linker:
         info = value.extra_tensor_info
         if info and info.location == schema.TensorDataLocation.EXTERNAL:
             constant = constants[info.fully_qualified_name]
-            key = _hash(f"{constant.key}{value.sizes}{value.scalar_type}".encode())  # the runtime checks a key's layout
+            key = _laid_out(constant, value.sizes, value.scalar_type)
             self._store(key, constant, TensorLayout(value.scalar_type, value.sizes, value.dim_order))
             return replace(value, extra_tensor_info=_external(key))
         if info and info.fully_qualified_name:  # a KV cache
@@ -244,6 +250,22 @@ class Linker:
             serialize_pte_binary(PTEFile(program), extract_delegate_segments=True).write_to_file(file)
         with weights_file.open("wb") as file:
             FlatTensorSerializer().serialize(DataPayload(self.buffers, self.entries)).write_to_file(file)
+
+
+class WeightsFile:
+    """What a linked program's weights file holds now."""
+
+    def __init__(self, path: Path) -> None:
+        self.payload = FlatTensorSerializer().deserialize(Cord(path.read_bytes()))
+        layouts = [entry.tensor_layout for entry in self.payload.named_data.values() if entry.tensor_layout]
+        self.layouts = {(tuple(layout.sizes), layout.scalar_type) for layout in layouts}
+
+    def find(self, constant: Constant) -> bytes | None:
+        """The bytes under the key that this constant was given."""
+        keys = [constant.key, f"scale_{constant.key}"]
+        keys += [_laid_out(constant, list(sizes), scalar_type) for sizes, scalar_type in self.layouts]
+        entries = [self.payload.named_data[key] for key in keys if key in self.payload.named_data]
+        return bytes(self.payload.buffers[entries[0].buffer_index]) if entries else None
 
 
 def thread_count() -> int:

@@ -29,6 +29,12 @@ def packed_values(codes: Codes) -> Tensor:
     return offset[:, 0::2] | offset[:, 1::2] << 4
 
 
+def unpacked_values(packed: Tensor) -> Tensor:
+    if packed.dtype != torch.uint8:
+        return packed
+    return torch.stack([packed & 15, packed >> 4], -1).flatten(1).to(torch.int8) - 8
+
+
 class DelegatedNorm(nn.Module):
     """RMSNorm with its mean as a matrix product, since XNNPACK has no reduction over the last axis."""
 

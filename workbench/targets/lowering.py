@@ -36,7 +36,7 @@ def write_program(
         key = _graph_key(plan, part, lengths)
         template = load(store.folder("templates", key, partial(_lower, plan, part, lengths)))
         layout["first_instructions"][part] = linker.instruction_count
-        linker.append(template, _constants(part, part_weights(layers, part)))
+        linker.append(template, part_constants(part, part_weights(layers, part)))
         if part == HEAD:
             linker.write(folder / PROGRAM, folder / WEIGHTS, _runner_metadata(plan, lengths, special_tokens))
         yield layout | {"cpu_operators": linker.cpu_operators()}
@@ -73,7 +73,7 @@ def _lower(plan: Plan, part: str, lengths: Lengths, folder: Path) -> None:
     weights = _stand_ins(plan, part)
     piece = build_piece(plan, part, weights, lengths)
     save_template(
-        trace(piece, plan.architecture, lengths), _constants(part, weights), piece.reads, piece.writes, folder
+        trace(piece, plan.architecture, lengths), part_constants(part, weights), piece.reads, piece.writes, folder
     )
 
 
@@ -106,14 +106,18 @@ def _stand_ins(plan: Plan, part: str) -> Weights:
     return fuse(weights)
 
 
-def _constants(part: str, weights: Weights) -> dict[str, Constant]:
+def stored_scales(part: str, codes: Codes) -> Tensor:
+    in_bf16 = part != EMBEDDING and codes.format.scale_bits == 16  # the lookup kernels read fp32
+    return codes.scales.bfloat16() if in_bf16 else codes.scales
+
+
+def part_constants(part: str, weights: Weights) -> dict[str, Constant]:
     """A part's tensors as the program stores them, by names that hold for any block."""
     constants = {}
     for name, weight in weights.items():
         slot = name.removeprefix(part)
         if isinstance(weight, Codes):
-            in_bf16 = part != EMBEDDING and weight.format.scale_bits == 16  # the lookup kernels read fp32
-            scales = constants[f"{slot}.scales"] = Constant.of(weight.scales.bfloat16() if in_bf16 else weight.scales)
+            scales = constants[f"{slot}.scales"] = Constant.of(stored_scales(part, weight))
             constants[slot] = Constant.of(packed_values(weight), context=scales.key)
         else:
             constants[slot] = Constant.of(weight)

@@ -1,0 +1,164 @@
+"""From a diagnosis's measurements to rows, a verdict, and a recipe to try next."""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from workbench.formats import NF4, Format, Int, spell_format
+from workbench.measure.statistics import mean_interval
+from workbench.model.architecture import part_of
+from workbench.model.plan import Plan
+from workbench.options import GPTQ, HQQ, PEFT, Nearest, OnlineHadamard
+from workbench.recipe import EMBEDDING, HEAD, Recipe
+from workbench.store import Arrays
+
+Row = dict[str, Any]
+_MEASURED_BY_COST, _MEASURED_BY_ERROR = 6, 2
+_POSITION_BINS, _WORST_TOKENS, _TOKENS_SHOWN = 8, 8, 12
+_MOST_PROMOTED, _LARGE_SHARE = 8, 0.25
+_NEGLIGIBLE = 1e-9  # nats per token
+
+
+def _size(value: float) -> float:
+    """NaN is the worst of all."""
+    return math.inf if math.isnan(value) else value
+
+
+def suspects(costs: Mapping[str, np.ndarray]) -> list[str]:
+    """The layers to measure for real. Gradients miss a fault where attention is saturated, so error counts too."""
+    by_cost, by_error = (sorted(costs, key=lambda name: -_size(costs[name][row].mean())) for row in (0, 3))
+    chosen = dict.fromkeys(by_cost[:_MEASURED_BY_COST] + by_error[:_MEASURED_BY_ERROR])
+    return [name for name in chosen if costs[name][3].any()]
+
+
+def layer_rows(
+    plan: Plan, costs: Mapping[str, np.ndarray], measured: Mapping[str, np.ndarray], inputs: Mapping[str, Row]
+) -> list[Row]:
+    """The costliest layer first."""
+    rows: list[Row] = []
+    for layer, (total, weights, activations, error) in costs.items():
+        scheme = dict(zip(("weights", "activations"), map(spell_format, plan.schemes[layer]), strict=True))
+        # The split is predicted, so it is scaled to the whole where that is measured.
+        scale = measured[layer].mean() / total.mean() if layer in measured and total.any() else 1
+        rows.append(
+            {"layer": layer, **scheme, **mean_interval(measured.get(layer, total)).clipped(0).columns("kl")}
+            | {"measured": layer in measured, "kl_predicted": total.mean()}
+            | {
+                "kl_weights": scale * weights.mean(),
+                "kl_activations": scale * activations.mean(),
+                "error": error.mean(),
+            }
+            | inputs.get(layer, dict.fromkeys(inputs[HEAD]))
+        )
+    whole = sum(row["kl"] for row in rows if math.isfinite(row["kl"]))
+    rows.sort(key=lambda row: -_size(row["kl"]))
+    return [{"rank": rank, **row, "share": row["kl"] / (whole or 1)} for rank, row in enumerate(rows, 1)]
+
+
+def block_rows(layers: list[Row], errors: Mapping[str, float]) -> list[Row]:
+    sums: dict[str, Row] = defaultdict(lambda: dict.fromkeys(["kl", "kl_weights", "kl_activations"], 0.0))
+    for row in layers:
+        for name in (total := sums[part_of(row["layer"])]):
+            total[name] += row[name]
+    return [{"block": block, **sums[block], "error": error} for block, error in errors.items()]
+
+
+def position_rows(kl: np.ndarray) -> list[Row]:
+    """From per-token KL, [windows, tokens]."""
+    return [
+        {"start": int(run[0]), "stop": int(run[-1]) + 1}
+        | mean_interval(kl[:, run].mean(1, dtype=np.float64)).clipped(0).columns("kl")
+        for run in np.array_split(np.arange(kl.shape[1]), _POSITION_BINS)
+    ]
+
+
+def token_rows(scores: Arrays, tokens: np.ndarray, decode: Callable[[list[int]], str]) -> list[Row]:
+    """The predictions that moved most, with what came before them and what each side expected next."""
+    kl, rows = np.nan_to_num(scores["kl"][:, :-1], nan=np.inf), []
+    for index in np.argsort(-kl, axis=None, kind="stable")[:_WORST_TOKENS]:
+        window, at = map(int, np.unravel_index(index, kl.shape))
+        following = {"next": tokens[window, at + 1]} | {
+            side: scores[side][window, at] for side in ("expected", "predicted")
+        }
+        rows.append(
+            {"window": window, "position": at, "kl": float(scores["kl"][window, at])}
+            | {"context": decode(tokens[window, max(0, at + 1 - _TOKENS_SHOWN) : at + 1].tolist())}
+            | {name: decode([int(token)]) for name, token in following.items()}
+        )
+    return rows
+
+
+def verdict(layers: list[Row], stage: str, against: str, different: list[str]) -> str:
+    """`different` names the tensors that an exported file holds differently from the convert stage."""
+    top, file = layers[0], ""
+    if different:
+        named = ", ".join(different[:3]) + (f" and {len(different) - 3} more" if different[3:] else "")
+        file = f"The exported file is damaged: it differs from the convert stage in {named}. "
+    elif stage == "device":
+        file = "The exported file holds the convert stage's weights, byte for byte. "
+    if not math.isfinite(top["kl"]):
+        return f"{file}{top['layer']} gives NaN or infinite values at the {stage} stage."
+    if top["kl"] <= _NEGLIGIBLE:
+        return f"{file}No linear layer differs between {against} and {stage}."
+    cause = "activations" if top["kl_activations"] > top["kl_weights"] else "weights"
+    found = (
+        f"{file}From {against} to {stage}, {top['layer']} costs the most: KL {top['kl']:.3g} by itself "
+        f"(95% interval {top['kl_low']:.3g} to {top['kl_high']:.3g}), which is {top['share']:.0%} of the sum over "
+        f"layers, mainly through its {cause}."
+    )
+    share = _activation_share(layers)
+    return found + (f" Over all layers, activations cost {share:.0%} and weights {1 - share:.0%}." if share else "")
+
+
+def _activation_share(layers: list[Row]) -> float:
+    weights, activations = (np.nansum([row[name] for row in layers]) for name in ("kl_weights", "kl_activations"))
+    return float(activations / (weights + activations)) if activations else 0.0
+
+
+def suggest(plan: Plan, layers: list[Row]) -> tuple[Recipe | None, str]:
+    """A recipe that goes after the largest costs, and why."""
+    recipe = plan.recipe
+    if plan.released or plan.is_tuned:
+        return None, "It was quantized or fine-tuned to differ from the float model, so no recipe is suggested."
+    changes: Row = {}
+    reasons = []
+    has_nf4 = any(isinstance(weights, NF4) for weights, _ in plan.schemes.values())
+    is_coarse = isinstance(recipe.weights, Int) and recipe.weights.bits < 8
+    if isinstance(recipe.rounding, Nearest | HQQ) and is_coarse and not has_nf4:
+        changes["rounding"] = GPTQ()
+        reasons.append("round with GPTQ, which adds no bytes")
+    can_rotate = not (recipe.rotation or isinstance(recipe.adapter, PEFT))
+    # One layer that costs most of it is better left in float: a rotation would spread its outlier over the weights.
+    rotates = can_rotate and _activation_share([row for row in layers if row["share"] <= 0.5]) >= _LARGE_SHARE
+    if rotates:
+        changes["rotation"] = OnlineHadamard()
+        reasons.append("spread the activations' outliers with online Hadamard transforms")
+
+    costly = [row for row in layers[:_MOST_PROMOTED] if _size(row["kl"]) > _NEGLIGIBLE]
+    # A layer stands out at five times its fair share.
+    standing_out = [row for row in costly if _size(row["share"]) >= min(_LARGE_SHARE, 5 / len(layers))]
+    overrides: dict[str, Format | None] = {}
+    for row in standing_out or ([] if changes else costly[:1]):
+        layer, weights = row["layer"], plan.schemes[row["layer"]].weights
+        if row["kl_activations"] > row["kl_weights"]:
+            overrides |= {} if rotates and row["share"] <= 0.5 else {layer: None}
+        elif weights:
+            finer = Int(8) if isinstance(weights, Int) and weights.bits < 8 else None
+            overrides |= dict.fromkeys(
+                [EMBEDDING, HEAD] if plan.shares_head and layer in (EMBEDDING, HEAD) else [layer], finer
+            )
+    if recipe.max_mb:
+        changes["max_mb"] = round(1.1 * recipe.max_mb, 3)
+        reasons.append("allow a tenth more bytes, which the search gives to the costliest layers")
+    elif overrides:
+        changes["overrides"] = (*recipe.overrides, *overrides.items())
+        reasons += [f"keep {layer} in {spell_format(format)}" for layer, format in overrides.items()]
+    if recipe.transform and not reasons and costly:
+        changes["transform"] = None
+        reasons.append("leave out the transform")
+    if not reasons:
+        return None, "No linear layer has a cost to reduce."
+    return recipe.replace(**changes), f"Try this: {'; '.join(reasons)}."

@@ -1,0 +1,119 @@
+"""The views of a profile, and of two side by side."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from workbench.display import plots
+from workbench.display.blocks import Block, Facts, Lead, Note, Picture, Table, inline
+from workbench.display.views import Row, Rows, figure, frame
+from workbench.errors import UserError
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from pandas import DataFrame
+
+_LISTED_OPERATORS = 8
+
+
+@dataclass(repr=False)
+class Profile(Rows):
+    events: list[Row]  # milliseconds by phase, layer and operator
+
+    def by(self, *columns: str) -> DataFrame:
+        """Milliseconds in prefill and per decoded token, by any of "operator", "layer" and "delegated"."""
+        table = frame(self.events).pivot_table("ms", list(columns), "phase", aggfunc="sum", fill_value=0.0, sort=False)
+        return table.add_suffix("_ms").rename_axis(columns=None)
+
+    def plot(self, ax: Axes | None = None, phase: str = "decode") -> Axes:
+        """Time by layer, delegated against CPU."""
+        return plots.layers([event for event in self.events if event["phase"] == phase], phase, ax)
+
+    def compare(self, before: Profile) -> ProfileChange:
+        """This profile against an earlier one, operator by operator."""
+        sides = {"before": before, "after": self}
+        for name in ("prompt_tokens", "new_tokens"):
+            if before.rows[0][name] != self.rows[0][name]:
+                raise UserError(f"The two profiles differ in `{name}`. Profile both with the same.")
+        times: dict[tuple[str, str, bool], Row] = defaultdict(lambda: {"before_ms": 0.0, "after_ms": 0.0})
+        for side, profile in sides.items():
+            for event in profile.events:
+                times[event["phase"], event["operator"], event["delegated"]][f"{side}_ms"] += event["ms"]
+        rows = [
+            {"phase": phase, "operator": operator, "delegated": delegated, **ms}
+            | {"change_ms": ms["after_ms"] - ms["before_ms"]}
+            for (phase, operator, delegated), ms in times.items()
+        ]
+        return ProfileChange(sorted(rows, key=lambda row: -abs(row["change_ms"])), before.rows[0], self.rows[0])
+
+    def blocks(self) -> list[Block]:
+        (row,) = self.rows
+        totals = {phase: sum(e["ms"] for e in self.events if e["phase"] == phase) for phase in ("prefill", "decode")}
+        shares: dict[tuple[str, bool], dict[str, float]] = defaultdict(lambda: dict.fromkeys(totals, 0.0))
+        for event in self.events:
+            shares[event["operator"], event["delegated"]][event["phase"]] += event["ms"] / totals[event["phase"]]
+        delegated = {phase: sum(share[phase] for key, share in shares.items() if key[1]) for phase in totals}
+        facts = {
+            "Prefill": inline(figure(row, "prefill_tok_s", ".0f"), " tokens/s"),
+            "Decode": inline(figure(row, "decode_tok_s", ".0f"), " tokens/s"),
+            "First token": inline(figure(row, "first_token_ms", ".0f"), " ms"),
+            "Load": f"{row['load_s']:.2f} s",
+            "Peak memory": f"{row['peak_mb']:.0f} MB",
+            "Delegated": f"{delegated['prefill']:.0%} of prefill time and {delegated['decode']:.0%} of decode time",
+        }
+
+        ranked = sorted(shares, key=lambda key: -sum(shares[key].values()))
+        lines = [(name, place, shares[name, place]) for name, place in ranked[:_LISTED_OPERATORS]]
+        for place in (True, False):
+            if rest := [key for key in ranked[_LISTED_OPERATORS:] if key[1] == place]:
+                summed = {phase: sum(shares[key][phase] for key in rest) for phase in totals}
+                lines.append((f"other: {', '.join(name for name, _ in rest)}", place, summed))
+        table = [
+            {"Operator": name, "Runs in": "delegate" if place else "CPU"}
+            | {phase.capitalize(): f"{value:.1%}" for phase, value in share.items()}
+            for name, place, share in lines
+        ]
+        note = Note(
+            f"{row['model']}, {row['recipe']}: {row['runtime']} on {row['host']} with {row['threads']} threads, "
+            f"which is not a phone. {row['rounds']} rounds of {row['prompt_tokens']} prompt and {row['new_tokens']} "
+            f"new tokens, with 95% intervals, measured {row['measured']}. Peak memory is what the program adds to "
+            "its process. Shares come from a separate run under ETDump."
+        )
+        return [Facts(facts), Table(table, left=2), Picture(self.plot, "Decode time by layer", (7.5, 2.8)), note]
+
+
+@dataclass(repr=False)
+class ProfileChange(Rows):
+    """A row for each phase and operator, the largest change first. `before` and `after` are the profiles' own rows."""
+
+    before: Row
+    after: Row
+
+    def plot(self, ax: Axes | None = None, phase: str = "decode") -> Axes:
+        """The operators that changed most, before and after."""
+        return plots.operators([row for row in self.rows if row["phase"] == phase][:_LISTED_OPERATORS], phase, ax)
+
+    def blocks(self) -> list[Block]:
+        before, after, sentences, table = self.before, self.after, [], []
+        for phase in ("prefill", "decode"):
+            name = f"{phase}_tok_s"
+            overlap = after[f"{name}_low"] <= before[f"{name}_high"] and before[f"{name}_low"] <= after[f"{name}_high"]
+            sentences.append(
+                f"{phase.capitalize()} goes from {inline(figure(before, name, '.0f'))} to "
+                f"{inline(figure(after, name, '.0f'))} tokens/s: "
+                + ("within noise." if overlap else f"{after[name] / before[name]:.2f}x.")
+            )
+            table += [
+                {"Phase": phase, "Operator": row["operator"], "Runs in": "delegate" if row["delegated"] else "CPU"}
+                | {"Before, ms": f"{row['before_ms']:.2f}", "After, ms": f"{row['after_ms']:.2f}"}
+                | {"Change": f"{row['change_ms']:+.2f}"}
+                for row in [row for row in self.rows if row["phase"] == phase][: _LISTED_OPERATORS // 2 + 1]
+            ]
+        sides = (f"{row['recipe']} on {row['host']} with {row['threads']} threads" for row in (before, after))
+        note = (
+            "Before: {}. After: {}. Operator times are from one run under ETDump, for the prompt and per decoded token."
+        )
+        picture = Picture(self.plot, "Decode time by operator", (7.5, 3))
+        return [Lead(" ".join(sentences)), Table(table, left=3), picture, Note(note.format(*sides))]

@@ -1,0 +1,183 @@
+"""lm-evaluation-harness on any stage. It words the prompts and marks the answers, and our engines do the scoring."""
+
+from collections import defaultdict
+from contextlib import redirect_stdout
+from io import StringIO
+from typing import Any
+
+import numpy as np
+
+from workbench.data.sources import silence
+from workbench.data.tasks import Task
+from workbench.engines import Engine
+from workbench.errors import UserError, first_line, unknown
+from workbench.exam import rolling, start_token
+from workbench.measure.outcomes import Outcome
+from workbench.measure.requests import Prompt, Request
+from workbench.measure.statistics import Interval
+from workbench.quiet import quiet_imports
+from workbench.store import digest
+
+try:
+    from lm_eval import evaluate
+    from lm_eval.api.model import TemplateLM
+    from lm_eval.models.utils import normalize_gen_kwargs
+    from lm_eval.tasks import TaskManager
+except ModuleNotFoundError as error:
+    raise UserError(f"lm-eval's tasks need it ({error}). Run: pip install 'quant-workbench[lm-eval]'") from None
+
+_SAMPLING = {"temperature": 0.0, "top_k": 50, "top_p": 1.0}  # transformers' defaults
+_NO_EFFECT = {"num_beams": 1, "repetition_penalty": 1.0}
+
+
+class StageLM(TemplateLM):  # type: ignore[misc]
+    """A model for `lm_eval.simple_evaluate`."""
+
+    def __init__(self, engine: Engine, seed: int = 0) -> None:
+        super().__init__()
+        self.engine, self.seed, self.tokenizer = engine, seed, engine.checkpoint.tokenizer
+        self.truncated = 0
+
+    @property
+    def eot_token_id(self) -> int:
+        return int(self.tokenizer.eos_token_id)
+
+    @property
+    def prefix_token_id(self) -> int:
+        return start_token(self.tokenizer)
+
+    @property
+    def tokenizer_name(self) -> str:
+        return self.engine.checkpoint.tokenizer_key
+
+    def apply_chat_template(self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True) -> str:
+        ending = {"add_generation_prompt": add_generation_prompt, "continue_final_message": not add_generation_prompt}
+        return str(self.tokenizer.apply_chat_template(chat_history, tokenize=False, **ending))
+
+    def tok_encode(self, string: str, add_special_tokens: bool | None = None, **_: Any) -> list[int]:
+        if add_special_tokens is None:  # a chat template has already written the start token
+            add_special_tokens = not string.startswith(self.tokenizer.decode(self.prefix_token_id))
+        return list(self.tokenizer(string, add_special_tokens=add_special_tokens, verbose=False).input_ids)
+
+    def loglikelihood(self, requests: list[Any], disable_tqdm: bool = True) -> list[tuple[float, bool]]:
+        return list(super().loglikelihood(requests, disable_tqdm))
+
+    def _loglikelihood_tokens(self, requests: list[Any], **_: Any) -> list[tuple[float, bool]]:
+        asked = [Request(context, continuation) for _, context, continuation in requests]
+        self.truncated += sum(len(request.inputs) > self.engine.context for request in asked)
+        found = self.engine.likelihoods(asked)
+        return list(zip(found["logprob"].tolist(), found["greedy"].astype(bool).tolist(), strict=True))
+
+    def loglikelihood_rolling(self, requests: list[Any], disable_tqdm: bool = False) -> list[float]:
+        runs = [list(rolling(self.prefix_token_id, self.tok_encode(r.args[0]), self.engine.context)) for r in requests]
+        found = iter(self.engine.likelihoods([run for each in runs for run in each])["logprob"].tolist())
+        return [sum(next(found) for _ in each) for each in runs]
+
+    def generate_until(self, requests: list[Any], disable_tqdm: bool = False) -> list[str]:
+        prompts = [self._prompt(request.args[0], request.args[1], index) for index, request in enumerate(requests)]
+        self.truncated += sum(len(prompt.tokens) + prompt.limit > self.engine.context for prompt in prompts)
+        texts = []
+        for prompt, tokens in zip(prompts, self.engine.generate(prompts), strict=True):
+            text = self.tokenizer.decode(tokens, skip_special_tokens=True)
+            texts.append(text[: min((text.index(stop) for stop in prompt.stops if stop in text), default=None)])
+        return texts
+
+    def _prompt(self, text: str, settings: dict[str, Any], index: int) -> Prompt:
+        options = dict(normalize_gen_kwargs(settings))
+        limit, stops, samples = options.pop("max_gen_toks"), options.pop("until"), options.pop("do_sample")
+        sampling: dict[str, Any] = {name: options.pop(name, default) for name, default in _SAMPLING.items()}
+        for name, _ in options.items() - _NO_EFFECT.items():
+            raise UserError(f"The task generates with {name}={options[name]!r}, which is not implemented. Remove it.")
+        sampling = sampling | {"seed": int(digest(self.seed, index)[:8], 16)} if samples else {}
+        ends = self.engine.checkpoint.special_tokens["eos_ids"]
+        return Prompt(self.tok_encode(text), limit, ends, tuple(filter(None, stops)), **sampling)
+
+
+class HarnessExam:
+    def __init__(self, task: Task) -> None:
+        name, file = task.parts()
+        self.task, self.source = task, f"lm-eval's {file.name if file else name}"
+        with quiet_imports(), silence():
+            manager = TaskManager(include_defaults=file is None)
+            if name is not None and name not in manager.all_tasks:
+                hint = str(unknown("lm-eval task", name, manager.all_tasks)).partition(" Choose from")[0]
+                raise UserError(f"{hint} `lm-eval ls tasks` lists them.")
+            try:
+                self.loaded = manager.load(str(file or name))
+            except Exception as error:  # whatever its YAML, the task's own code, datasets or the network raised
+                raise UserError(f"Cannot load {self.source}: {first_line(error)}. Check it and its data.") from None
+        for each in self.loaded["tasks"].values():
+            if getattr(each, "UNSAFE_CODE", False):
+                raise UserError(
+                    f"{self.source} runs code that the model writes. To allow that, pass result.lm() to "
+                    "lm_eval.simple_evaluate with confirm_run_unsafe_code=True."
+                )
+            each.set_config("num_fewshot", (each.get_config("num_fewshot") or 0) if task.shots is None else task.shots)
+
+    def take(self, engine: Engine) -> list[Outcome]:
+        tasks, model = self.loaded["tasks"], StageLM(engine, self.task.seed)
+        for each in tasks.values():
+            each.set_fewshot_seed(self.task.seed)  # every stage sees the same worked examples
+        samples = {name: self.task.sample(len(each.eval_docs)) for name, each in tasks.items()}
+        with quiet_imports(), silence(), redirect_stdout(StringIO()):
+            results = evaluate(model, self.loaded, samples=samples, bootstrap_iters=1000, log_samples=True)
+        outcomes = []
+        for name, each in tasks.items():
+            by_filter = defaultdict(list)
+            for sample in results["samples"][name]:
+                by_filter[sample["filter"]].append(sample)
+            for filter_name, logged in by_filter.items():
+                facts = {"source": self.source, "seed": self.task.seed, "context": engine.context}
+                facts |= {"truncated": model.truncated, "items_hash": digest([s["doc_hash"] for s in logged])}
+                for metric in logged[0]["metrics"]:
+                    label = metric if filter_name == "none" else f"{metric},{filter_name}"
+                    keys = f"{metric},{filter_name}", f"{metric}_stderr,{filter_name}"
+                    figure, error = (results["results"][name].get(key) for key in keys)
+                    if isinstance(figure, int | float):
+                        outcomes.append(
+                            Outcome(
+                                name,
+                                label,
+                                items=[_item(each, sample, metric) for sample in logged],
+                                available=len(each.eval_docs),
+                                higher_is_better=each.higher_is_better().get(metric) is not False,
+                                facts=facts,
+                                **_per_item([sample[metric] for sample in logged], figure, error),
+                            )
+                        )
+        return outcomes
+
+
+def _item(task: Any, sample: dict[str, Any], metric: str) -> dict[str, Any]:
+    answers, right = sample["filtered_resps"], sample["target"]
+    item = {"item": sample["doc_id"], "question": str(sample["arguments"][0][0]), "right": str(right), "answer": ""}
+    if task.OUTPUT_TYPE == "generate_until":
+        return item | {"answer": str(answers[0])}
+    item["loglikelihoods"] = [float(each[0] if isinstance(each, tuple | list) else each) for each in answers]
+    if task.OUTPUT_TYPE == "multiple_choice":
+        choices = task.doc_to_choice(sample["doc"])
+        lengths = [max(len(choice), 1) if metric == "acc_norm" else 1 for choice in choices]
+        item["answer"] = choices[np.argmax(np.array(item["loglikelihoods"][: len(choices)]) / lengths)]
+        item["right"] = choices[int(right)] if str(right) in map(str, range(len(choices))) else str(right)
+    return item
+
+
+def _per_item(values: list[Any], figure: float, error: Any) -> dict[str, Any]:
+    """Find how lm-eval made its figure from the items, since intervals and pairing need that."""
+    try:
+        numbers = np.array(values, float)
+    except (TypeError, ValueError):
+        numbers = np.empty(0)
+    with np.errstate(all="ignore"):
+        if numbers.shape == (len(values),) and np.isclose(numbers.mean(), figure):
+            return {"kind": "share" if np.isin(numbers, (0, 1)).all() else "mean", "values": numbers}
+        if numbers.shape == (len(values),) and np.isclose(np.exp(-numbers.mean()), figure):
+            return {"kind": "perplexity", "values": -numbers}
+        if numbers.shape == (len(values), 2):
+            nats, weights = -numbers[:, 0], numbers[:, 1]
+            if np.isclose(np.exp(nats.sum() / weights.sum()), figure):
+                return {"kind": "perplexity", "values": nats, "weights": weights}
+            if np.isclose(nats.sum() / weights.sum() / np.log(2), figure):
+                return {"kind": "mean", "values": nats / np.log(2), "weights": weights}
+    margin = 1.96 * error if isinstance(error, float) else np.nan
+    return {"kind": "corpus", "values": np.empty(0), "figure": Interval(figure, figure - margin, figure + margin)}

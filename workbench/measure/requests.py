@@ -1,0 +1,63 @@
+"""What can be asked of any stage: how likely a continuation is, and what it would write."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, NamedTuple
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+
+class Request(NamedTuple):
+    context: list[int]
+    continuation: list[int]
+
+    @property
+    def inputs(self) -> list[int]:
+        """The tokens that the model reads."""
+        return self.context + self.continuation[:-1]
+
+
+def shared_length(first: list[int], second: list[int]) -> int:
+    pairs = enumerate(zip(first, second, strict=False))
+    return next((index for index, (one, other) in pairs if one != other), min(len(first), len(second)))
+
+
+class Prompt(NamedTuple):
+    """Writing ends at the limit, before an end token, or on any text in `stops`. Temperature 0 is greedy."""
+
+    tokens: list[int]
+    limit: int
+    end_tokens: list[int]
+    stops: tuple[str, ...] = ()
+    temperature: float = 0.0
+    top_k: int = 0
+    top_p: float = 1.0
+    seed: int = 0
+
+
+class Writing:
+    """One prompt's continuation so far."""
+
+    def __init__(self, prompt: Prompt, decode: Callable[[list[int]], str]) -> None:
+        import torch
+
+        self.prompt, self.decode, self.generator = prompt, decode, torch.Generator().manual_seed(prompt.seed)
+        self.tokens: list[int] = []
+
+    def step(self, logits: Tensor) -> bool:
+        """Take a token from the logits [V], and say whether more should follow."""
+        prompt = self.prompt
+        token = self._sample(logits.cpu()) if prompt.temperature else int(logits.argmax())
+        if token in prompt.end_tokens:
+            return False
+        self.tokens.append(token)
+        text = self.decode(self.tokens) if prompt.stops else ""
+        return len(self.tokens) < prompt.limit and not any(stop in text for stop in prompt.stops)
+
+    def _sample(self, logits: Tensor) -> int:
+        best, tokens = logits.topk(min(self.prompt.top_k or len(logits), len(logits)))
+        chances = (best / self.prompt.temperature).softmax(-1)
+        chances = chances * (chances.cumsum(0) - chances < self.prompt.top_p)
+        return int(tokens[chances.multinomial(1, generator=self.generator)])
