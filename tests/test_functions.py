@@ -66,6 +66,21 @@ def test_the_key_follows_all_that_a_function_uses_and_not_where_it_was_typed():
     assert len({subprocess.check_output([sys.executable, "-c", script]) for _ in range(2)}) == 1
 
 
+def test_cached_helpers_classes_and_blank_defaults(study):
+    source = "import functools\n@functools.cache\ndef g(): return 1\nclass C: k = 2\n"
+    source += "def f(w, name=None): return w * g() * C.k"
+    assert typed(source) == typed(source)
+    assert len({typed(source), typed(source.replace("1", "0")), typed(source.replace("2", "3"))}) == 3
+    assert typed(source).asks_for == ("name",)
+
+    class Settings:
+        factor = 1
+
+    recipe = wb.Recipe(transform=lambda weight: weight * Settings.factor)
+    Settings.factor = 0
+    assert (kl(study, recipe).mean() < 1e-6, Settings.factor) == (True, 0)
+
+
 def test_a_function_is_taken_as_it_was(study):
     recipes = {}
     for factor in (1, 0):
@@ -82,6 +97,8 @@ def test_an_edited_module_of_the_users_is_not_stale(study, tmp_path, monkeypatch
     (tmp_path / "my_methods.py").write_text("def shrink(weight): return weight / 2")
     second = wb.Recipe(transform=importlib.reload(module).shrink)
     assert wb.Recipe(transform=lambda weight: module.shrink(weight)) != first
+    with pytest.raises(wb.UserError, match="imports my_methods in its body"):
+        typed("def f(w):\n import my_methods")
     assert kl(study, first).mean() < 1e-6 < 0.01 < kl(study, second).mean()
 
 

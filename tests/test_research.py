@@ -32,6 +32,9 @@ def test_a_sweep_shows_the_spread_between_seeds_and_outlives_failures(study):
     assert len(study.compare().rows) == 6
     assert "on purpose" in sweep._repr_html_()
     assert "on purpose" in repr(study.compare())
+    for base in ("int8", "int4-rtn", "int8"):
+        study.sweep(base, {"weights.group": [16]})
+    assert len(study.results) == 8
 
 
 def test_run_finishes_the_others_before_it_raises(study):

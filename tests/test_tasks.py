@@ -81,6 +81,17 @@ def test_generation_and_worked_examples_equal_lm_evals(study, llama, tmp_path):
     assert "exact_match" in found._repr_html_()
 
 
+def test_a_group_has_one_verdict_and_every_stage_sees_the_same_shuffle(study, tmp_path):
+    for name, count in (("first", 12), ("second", 20)):
+        file = task_files.write(task_files.items("piqa", count), tmp_path / f"{name}.jsonl")
+        task_files.definition(file, "piqa", task=name, doc_to_text="{{[goal, sol1, sol2] | random}}")
+    (tmp_path / "both.yaml").write_text("group: both\ntask: [first, second]\n")
+    found = study.add("float")[0].tasks(f"lm-eval:{tmp_path / 'both.yaml'}")
+    figures = {row["task"]: row["value"] for row in found.rows if row["metric"] == "acc"}
+    assert figures["both"] == pytest.approx((12 * figures["first"] + 20 * figures["second"]) / 32)
+    assert found.verdict == "both, 32 items: no change of over a point."
+
+
 def test_a_stage_is_a_model_for_lm_eval(study, llama, questions):
     definition = task_files.definition(questions, "hellaswag")
     want, got = (
@@ -155,6 +166,8 @@ def test_refusals(study, llama, questions):
         study.add("int8")[0].tasks(questions, stages=["device"])
     with pytest.raises(wb.UserError, match="runs code that the model writes"):
         study.tasks(f"lm-eval:{task_files.definition(questions, 'hellaswag', unsafe_code=True)}")
+    with pytest.raises(wb.UserError, match="Cannot run"):
+        study.tasks(wb.Task(f"lm-eval:{task_files.definition(questions, 'hellaswag')}", shots=99))
     passages = task_files.write(task_files.items("lambada", 50), questions)
     with pytest.raises(wb.UserError, match="learned from"):
         wb.Study(llama, calibration=passages).add("int4-gptq")[0].tasks(f"lambada={passages}")

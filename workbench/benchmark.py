@@ -71,7 +71,8 @@ def bench(
         if out:
             replace_file(out, to_json(rows))
             replace_file(_records_file(out), to_json([record for row in rows for record in _records(row)]))
-    return Bench(rows)
+    left = [row for key, row in (known or {}).items() if key not in set(map(regression.identity, rows))]
+    return Bench(rows, [f"{row['model']}, {row['recipe']}, {row['target']}" for row in left])
 
 
 @dataclass
@@ -138,6 +139,8 @@ def _check_out(out: Path, baseline: str | Path | None) -> Path:
             read_rows(out)
         except UserError:
             raise UserError(f"{out} exists, and `bench` did not write it. Choose another name.") from None
+    elif _records_file(out).exists():
+        raise UserError(f"{_records_file(out)} exists, and would be replaced. Choose another name.")
     return out
 
 

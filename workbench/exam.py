@@ -31,6 +31,7 @@ class Exam:
         self.paper = store.json("questions", key, lambda: _prepare(task, checkpoint))
         self.name = name or (file.stem if file and self.paper["layout"] == "own" else self.paper["layout"])
         where = file.name if file else NAMED_TASKS[self.name].hub.name("evaluation")
+        where += f" (columns not used: {', '.join(unused)})" if (unused := self.paper["unused"]) else ""
         self.facts = {"source": where, "seed": task.seed, "items_hash": digest(self.paper["items"])}
 
     def take(self, engine: Engine) -> list[Outcome]:
@@ -93,7 +94,7 @@ def start_token(tokenizer: Any) -> int:
 def _prepare(task: Task, checkpoint: Checkpoint) -> dict[str, Any]:
     from workbench.data.questions import read_questions
 
-    layout, questions = read_questions(task)
+    layout, questions, unused = read_questions(task)
     if len(questions) < 2:
         raise UserError(f"{task.source} has {len(questions)} items, and a task needs 2 or more. Check the file.")
     tokenizer, items = checkpoint.tokenizer, []
@@ -113,7 +114,7 @@ def _prepare(task: Task, checkpoint: Checkpoint) -> dict[str, Any]:
             dict(zip(("question", "choices"), shown, strict=True))
             | {"item": index, "answer": answer, "words": words, "opening": first, "endings": endings}
         )
-    return {"layout": layout, "available": len(questions), "items": items}
+    return {"layout": layout, "available": len(questions), "items": items, "unused": unused}
 
 
 def take_all(exams: list[Examiner], engine: Engine) -> list[Outcome]:

@@ -1,11 +1,16 @@
 """lm-evaluation-harness on any stage. It words the prompts and marks the answers, and our engines do the scoring."""
 
+import random
+import re
 from collections import defaultdict
-from contextlib import redirect_stdout
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stdout
+from dataclasses import replace
 from io import StringIO
 from typing import Any
 
 import numpy as np
+from jinja2 import TemplateError
 
 from workbench.data.sources import silence
 from workbench.data.tasks import Task
@@ -26,6 +31,7 @@ try:
 except ModuleNotFoundError as error:
     raise UserError(f"lm-eval's tasks need it ({error}). Run: pip install 'quant-workbench[lm-eval]'") from None
 
+_GROUP = re.compile(r"""^group: *["']?([\w.-]+)""", re.MULTILINE)
 _SAMPLING = {"temperature": 0.0, "top_k": 50, "top_p": 1.0}  # transformers' defaults
 _NO_EFFECT = {"num_beams": 1, "repetition_penalty": 1.0}
 
@@ -97,13 +103,15 @@ class HarnessExam:
     def __init__(self, task: Task) -> None:
         name, file = task.parts()
         self.task, self.source = task, f"lm-eval's {file.name if file else name}"
-        with quiet_imports(), silence():
+        with quiet_imports(), silence(), _seeded(task.seed):
             manager = TaskManager(include_defaults=file is None)
+            if file and (group := _GROUP.search(file.read_text(encoding="utf-8-sig", errors="replace"))):
+                manager, name = TaskManager(include_path=file.parent), group[1]  # a group loads only by its name
             if name is not None and name not in manager.all_tasks:
                 hint = str(unknown("lm-eval task", name, manager.all_tasks)).partition(" Choose from")[0]
                 raise UserError(f"{hint} `lm-eval ls tasks` lists them.")
             try:
-                self.loaded = manager.load(str(file or name))
+                self.loaded = manager.load(str(name or file))
             except Exception as error:  # whatever its YAML, the task's own code, datasets or the network raised
                 raise UserError(f"Cannot load {self.source}: {first_line(error)}. Check it and its data.") from None
         for each in self.loaded["tasks"].values():
@@ -112,15 +120,21 @@ class HarnessExam:
                     f"{self.source} runs code that the model writes. To allow that, pass result.lm() to "
                     "lm_eval.simple_evaluate with confirm_run_unsafe_code=True."
                 )
-            each.set_config("num_fewshot", (each.get_config("num_fewshot") or 0) if task.shots is None else task.shots)
+            own = each.get_config("num_fewshot")
+            if own == 0 and task.shots:
+                raise UserError(f"{self.source} is defined to take no worked examples. Leave out `shots`.")
+            each.set_config("num_fewshot", (own or 0) if task.shots is None else task.shots)
 
     def take(self, engine: Engine) -> list[Outcome]:
         tasks, model = self.loaded["tasks"], StageLM(engine, self.task.seed)
         for each in tasks.values():
             each.set_fewshot_seed(self.task.seed)  # every stage sees the same worked examples
         samples = {name: self.task.sample(len(each.eval_docs)) for name, each in tasks.items()}
-        with quiet_imports(), silence(), redirect_stdout(StringIO()):
-            results = evaluate(model, self.loaded, samples=samples, bootstrap_iters=1000, log_samples=True)
+        with quiet_imports(), silence(), redirect_stdout(StringIO()), _seeded(self.task.seed):
+            try:
+                results = evaluate(model, self.loaded, samples=samples, bootstrap_iters=1000, log_samples=True)
+            except (ValueError, AssertionError, KeyError, TemplateError) as error:
+                raise UserError(f"Cannot run {self.source}: {first_line(error)}. Check it, and `shots`.") from error
         outcomes = []
         for name, each in tasks.items():
             by_filter = defaultdict(list)
@@ -132,7 +146,7 @@ class HarnessExam:
                 for metric in logged[0]["metrics"]:
                     label = metric if filter_name == "none" else f"{metric},{filter_name}"
                     keys = f"{metric},{filter_name}", f"{metric}_stderr,{filter_name}"
-                    figure, error = (results["results"][name].get(key) for key in keys)
+                    figure, standard_error = (results["results"][name].get(key) for key in keys)
                     if isinstance(figure, int | float):
                         outcomes.append(
                             Outcome(
@@ -142,10 +156,40 @@ class HarnessExam:
                                 available=len(each.eval_docs),
                                 higher_is_better=each.higher_is_better().get(metric) is not False,
                                 facts=facts,
-                                **_per_item([sample[metric] for sample in logged], figure, error),
+                                **_per_item([sample[metric] for sample in logged], figure, standard_error),
                             )
                         )
+        for name, group in self.loaded["groups"].items():
+            outcomes = _with_total(name, {each.task_name for each in group.get_all_tasks()}, outcomes)
         return outcomes
+
+
+@contextmanager
+def _seeded(seed: int) -> Iterator[None]:
+    """Some tasks shuffle their choices with the global generators, and every stage must see the same order."""
+    before = random.getstate(), np.random.get_state()
+    random.seed(seed)
+    np.random.seed(seed)
+    try:
+        yield
+    finally:
+        random.setstate(before[0])
+        np.random.set_state(before[1])
+
+
+def _with_total(group: str, members: set[str], outcomes: list[Outcome]) -> list[Outcome]:
+    """Put first the accuracy over all of a group's items, for each metric that all its tasks have."""
+    parts, totals = [each for each in outcomes if each.task in members], []
+    for metric in dict.fromkeys(each.metric for each in parts):
+        alike = [each for each in parts if each.metric == metric and each.kind == "share"]
+        if len(alike) == len(members):
+            values, items = np.concatenate([each.values for each in alike]), [i for each in alike for i in each.items]
+            facts = alike[0].facts | {"group": None, "items_hash": digest([each.facts["items_hash"] for each in alike])}
+            available = sum(each.available for each in alike)
+            totals.append(replace(alike[0], task=group, values=values, items=items, available=available, facts=facts))
+    return totals + [
+        replace(o, facts=o.facts | {"group": group}) if totals and o.task in members else o for o in outcomes
+    ]
 
 
 def _item(task: Any, sample: dict[str, Any], metric: str) -> dict[str, Any]:
@@ -169,7 +213,7 @@ def _per_item(values: list[Any], figure: float, error: Any) -> dict[str, Any]:
     except (TypeError, ValueError):
         numbers = np.empty(0)
     with np.errstate(all="ignore"):
-        if numbers.shape == (len(values),) and np.isclose(numbers.mean(), figure):
+        if numbers.shape == (len(values),) and np.isclose(numbers.mean(), figure, equal_nan=True):
             return {"kind": "share" if np.isin(numbers, (0, 1)).all() else "mean", "values": numbers}
         if numbers.shape == (len(values),) and np.isclose(np.exp(-numbers.mean()), figure):
             return {"kind": "perplexity", "values": -numbers}

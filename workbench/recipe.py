@@ -10,7 +10,7 @@ from pydantic import BeforeValidator, Field, PlainSerializer, ValidationInfo, fi
 
 from workbench.errors import UserError, unknown
 from workbench.formats import FP8, Format, FormatOrFloat, Int, parse_format, spell_format
-from workbench.functions import Function
+from workbench.functions import OFFERED, Function
 from workbench.options import (
     GPTQ,
     HQQ,
@@ -30,7 +30,6 @@ from workbench.values import Value, read_toml, replace_file
 
 EMBEDDING, HEAD = "model.embed_tokens", "lm_head"
 RELEASED = "released"  # the recipe of a study whose own model is already quantized
-_OFFERED = {"rounding": ("scales", "format", "name", "hessian"), "transform": ("name",)}  # to a user's function
 _TABLES = {EMBEDDING: "embedding", HEAD: "head"}
 
 
@@ -87,10 +86,10 @@ class Recipe(Value):
             )
         return value
 
-    @field_validator(*_OFFERED)
+    @field_validator(*OFFERED)
     @classmethod
     def _check_parameters(cls, value: Any, info: ValidationInfo) -> Any:
-        offered = _OFFERED[str(info.field_name)]
+        offered = OFFERED[str(info.field_name)]
         for name in set(value.asks_for) - set(offered) if isinstance(value, Function) else ():
             raise unknown(f"parameter of the {info.field_name} function {value.name}:", name, offered)
         return value

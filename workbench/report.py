@@ -15,6 +15,7 @@ from workbench.values import replace_file, to_json
 Row = dict[str, Any]
 FORMAT = "quant-workbench report 1"
 _BESIDE = (".json", ".csv", ".ipynb")
+_OUR_PAGE = b'<div class="workbench '
 _FORMULA_STARTS = ("=", "+", "-", "@")
 
 
@@ -33,10 +34,13 @@ def write_report(path: Path, out: Path, store: Path | None = None) -> Study:
 
     best, tables = study.best(**settings.limits), _tables(settings, study)
     record = {"format": FORMAT, "recommendation": {"recipe": best.name, "reason": best.reason}, **tables}
+    # A way through the home folder would tell its name.
+    relative = os.path.relpath(path, out.parent)
+    is_private = Path.home() in path.resolve().parents and Path.home() not in out.resolve().parents
     texts = {
         ".json": to_json(record | {"provenance": study.provenance().record}),
         ".csv": to_csv([{"table": table} | row for table, rows in tables.items() for row in rows]),
-        ".ipynb": to_file(notebook, {"study_file": os.path.relpath(path, out.parent), "store": None}),
+        ".ipynb": to_file(notebook, {"study_file": path.name if is_private else relative, "store": None}),
         out.suffix: to_page(notebook, f"Quantizing {study.name}"),
     }
     for suffix, text in texts.items():
@@ -51,7 +55,9 @@ def _check_out(out: Path) -> None:
         is_earlier_report = json.loads(out.with_suffix(".json").read_bytes())["format"] == FORMAT
     except (OSError, ValueError, KeyError, TypeError):
         is_earlier_report = False
-    for file in () if is_earlier_report else filter(Path.exists, map(out.with_suffix, _BESIDE)):
+    at_risk = [] if is_earlier_report else [out.with_suffix(suffix) for suffix in _BESIDE]
+    at_risk += [out] if out.exists() and _OUR_PAGE not in out.read_bytes() else []
+    for file in filter(Path.exists, at_risk):
         raise UserError(f"The report would replace {file}, which is not from an earlier report. Choose another name.")
 
 

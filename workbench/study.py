@@ -63,6 +63,7 @@ class Study(View):
         self.name = self._pipeline.checkpoint.label
         self.results: dict[str, Result] = {}
         self.failures: dict[str, str] = {}  # why each recipe that has no result failed
+        self._bases: dict[Recipe, int] = {}
 
     def add(self, recipes: Recipes) -> list[Result]:
         """Check recipes against the model and keep them, computing nothing yet. A known name is replaced."""
@@ -119,23 +120,25 @@ class Study(View):
 
     def sweep(self, base: RecipeLike, fields: Mapping[str, Iterable[Any]], seeds: Iterable[int] | None = None) -> Sweep:
         """Run `base` with every combination of these fields' values, once for each seed. Failures become rows."""
-        base, points, added = as_recipe(base), list(grid(fields, seeds)), []
+        base, added = as_recipe(base), []
         self._pipeline.texts.evaluation  # noqa: B018  # bad text is the study's mistake, and no recipe's
-        for point in points:
+        number = self._bases.setdefault(base, len(self._bases) + 1)  # so that its names replace no other base's
+        points = {point.name(number): point for point in grid(fields, seeds)}
+        for name, point in points.items():
             try:
-                model = self._pipeline.builder(point.name, point.recipe(base))
+                model = self._pipeline.builder(name, point.recipe(base))
                 model.check_text()
                 added.append(Result(model, self._pipeline))
             except UserError as error:
-                self._fail(point.name, error)
+                self._fail(name, error)
         self._score(added)
-        rows = []
-        for point in points:
-            row: dict[str, Any] = {"recipe": point.name, "setting": point.setting, "seed": point.seed}
+        rows: list[dict[str, Any]] = []
+        for name, point in points.items():
+            row: dict[str, Any] = {"recipe": name, "setting": point.setting, "seed": point.seed}
             row |= {path: spell(value) for path, value in point.fields.items()}
-            if result := self.results.get(point.name):
+            if result := self.results.get(name):
                 row |= result.row() | {"seeded": bool(result.recipe.seeds)}
-            rows.append(row | {"error": self.failures.get(point.name)})
+            rows.append(row | {"error": self.failures.get(name)})
         scores = {row["recipe"]: self[row["recipe"]].scores() for row in rows if not row["error"]}
         return Sweep(rows, summarize_seeds(rows, scores))
 

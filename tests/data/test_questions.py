@@ -40,12 +40,20 @@ def test_own_files_as_people_write_them(tmp_path, text):
         ("question,A,B,answer\nq,2,1,1\nr,2,1,2\n", "the choices' text or numbers from 1"),
         ("question,A,B,answer\nq,x,y,A\nr,x,y,C\n", "'C' of item 2"),
         ("question,A,B,answer\nq,x,y,A\nr,x,,A\n", "Item 2"),
+        ("question,A,B,answer\nWho, then,x,B,A\nr,x,y,A\n", "Cannot read"),
+        ("question,A,B,answer\nr,x,y,A\nWho, then,x,B,A\n", "Cannot read"),
         ("q,first,second\na,b,c\n", "has the columns 'q'"),
     ],
 )
 def test_what_is_ambiguous_or_wrong_is_refused(tmp_path, text, message):
     with pytest.raises(wb.UserError, match=message):
         read(tmp_path, "mine.csv", text)
+
+
+def test_passages_are_kept_and_other_columns_are_named(tmp_path):
+    (tmp_path / "mine.csv").write_text("passage,prompt,question,A,B,answer,page\nP,R,Q,x,y,B,12\n")
+    want = "own", [Question("P\nR\nQuestion: Q\nAnswer:", ["x", "y"], 1)], ["page"]
+    assert read_questions(wb.Task(tmp_path / "mine.csv")) == want
 
 
 def test_a_split_without_answers_is_refused(tmp_path):
@@ -59,6 +67,6 @@ def test_plain_layouts_give_the_same_questions(tmp_path):
 
     lines = [str(line) for each in from_rows("hellaswag") for line in (each.context, each.answer, *each.choices)]
     (tmp_path / "six.txt.bz2").write_bytes(bz2.compress("\r\n".join(lines).encode()))
-    assert read_questions(wb.Task(tmp_path / "six.txt.bz2")) == ("hellaswag", from_rows("hellaswag"))
+    assert read_questions(wb.Task(tmp_path / "six.txt.bz2")) == ("hellaswag", from_rows("hellaswag"), [])
     raw = " \n" + "".join(row["page"] for row in task_files.items("wikitext"))
     assert read(tmp_path, "wiki.raw", raw) == from_rows("wikitext")

@@ -28,14 +28,13 @@ def tabulate(entries: list[Entry], in_sequence: bool) -> tuple[list[Row], list[R
     sentences: dict[str, str] = {}
     for outcomes in zip(*(entry.outcomes for entry in entries), strict=True):
         changes: list[tuple[str, str, Change]] = []
+        can_pair = all(each.kind != "corpus" for each in outcomes)
         for index, (entry, outcome) in enumerate(zip(entries, outcomes, strict=True)):
             names = {"task": outcome.task, "metric": outcome.metric, **entry.identity}
             row = names | outcome.interval().columns("value") | dict.fromkeys(_UNPAIRED)
-            other = None if index == 0 or outcome.kind == "corpus" else index - 1 if in_sequence else 0
+            other = None if index == 0 or not can_pair else index - 1 if in_sequence else 0
             if other is not None:
-                found = change(outcomes[other], outcome)
-                if _are_identical(outcomes[other], outcome):
-                    found = found._replace(interval=Interval(0, 0, 0), verdict="identical", needed=None)
+                found = _change(outcomes[other], outcome)
                 changes.append((entries[other].label, entry.label, found))
                 row |= {"against": entries[other].label, "lost": found.lost, "gained": found.gained}
                 row |= {"p_value": found.p_value, "verdict": found.verdict, "items_needed": found.needed}
@@ -45,15 +44,17 @@ def tabulate(entries: list[Entry], in_sequence: bool) -> tuple[list[Row], list[R
             )
             items += [names | item for item in _items(outcome, None if other is None else outcomes[other])]
         if in_sequence and len(changes) > 1:  # small steps can add up
-            changes.append((entries[0].label, entries[-1].label, change(outcomes[0], outcomes[-1])))
-        if changes:
+            changes.append((entries[0].label, entries[-1].label, _change(outcomes[0], outcomes[-1])))
+        if changes and not outcomes[0].facts.get("group"):  # among many parts, some would differ by chance
             sentences.setdefault(outcomes[0].task, _sentence(outcomes[0], changes, in_sequence))
     return rows, items, list(sentences.values())
 
 
-def _are_identical(before: Outcome, after: Outcome) -> bool:
+def _change(before: Outcome, after: Outcome) -> Change:
     """Equal answers prove little, but equal likelihoods mean the same model."""
-    return before.items == after.items and "loglikelihoods" in after.items[0]
+    found = change(before, after)
+    is_identical = before.items == after.items and "loglikelihoods" in after.items[0]
+    return found._replace(interval=Interval(0, 0, 0), verdict="identical", needed=None) if is_identical else found
 
 
 def _items(outcome: Outcome, before: Outcome | None) -> Iterator[Row]:
@@ -75,9 +76,10 @@ def spell_change(interval: Interval, kind: str) -> tuple[str, str, str]:
 
 
 def _sentence(outcome: Outcome, changes: list[tuple[str, str, Change]], in_sequence: bool) -> str:
+    unit = " points" if outcome.kind == "share" else ""
+
     def spell(before: str, after: str, found: Change) -> str:
         mean, low, high = spell_change(found.interval, outcome.kind)
-        unit = " points" if outcome.kind == "share" else ""
         return f"from {before} to {after}, {outcome.metric} changes by {mean}{unit} (95% interval {low} to {high})"
 
     opening = f"{outcome.task}, {len(outcome.items):,} items:"
@@ -92,8 +94,9 @@ def _sentence(outcome: Outcome, changes: list[tuple[str, str, Change]], in_seque
         return f"{opening} no change of over {'a point' if outcome.kind == 'share' else '1%'}."
     before, after, largest = max(reversed(unsure), key=lambda each: abs(each[2].interval.mean))
     assert largest.needed is not None
+    size = spell_change(Interval(largest.resolved, 0, 0), outcome.kind)[0].lstrip("+")
     remedy = "" if largest.needed <= outcome.available else f" The task has {outcome.available:,}, so go by KL."
     return (
-        f"{opening} {TOO_FEW}. At most, {spell(before, after, largest)}. "
-        f"It would take about {largest.needed:,} items to tell.{remedy}"
+        f"{opening} {TOO_FEW}; {spell(before, after, largest)}. "
+        f"About {largest.needed:,} items would show a change of {size}{unit}.{remedy}"
     )

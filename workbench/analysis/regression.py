@@ -1,6 +1,7 @@
 """Is a benchmark row worse than its baseline, by more than noise?"""
 
 import math
+import os
 from typing import Any
 
 import numpy as np
@@ -15,7 +16,7 @@ _SPEED_CONDITIONS = ("host", "threads", "prompt_tokens", "new_tokens")
 
 
 def identity(row: Row) -> tuple[Any, ...]:
-    return tuple(row.get(name) for name in IDENTITY)
+    return tuple(os.path.normpath(str(row.get(name))) for name in IDENTITY)  # "./model/" is "model"
 
 
 def quality_regressions(row: Row, baseline: Row) -> list[str]:

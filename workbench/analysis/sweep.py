@@ -22,9 +22,9 @@ class Point(NamedTuple):
     fields: Row
     seed: int | None
 
-    @property
-    def name(self) -> str:
-        return self.setting if self.seed is None else f"{self.setting}, seed {self.seed}"
+    def name(self, sweep: int) -> str:
+        seed = "" if self.seed is None else f", seed {self.seed}"
+        return self.setting + seed + (f" (sweep {sweep})" if sweep > 1 else "")
 
     def recipe(self, base: Recipe) -> Recipe:
         recipe = base

@@ -15,8 +15,8 @@ from workbench.errors import UserError, first_line
 
 Row = Mapping[str, Any]
 Reader = Callable[[str, dict[str, str]], int | None]  # from an answer and its choices by label, to its place
-_MARKS = {"hellaswag": "activity_label", "arc": "answerkey", "piqa": "sol1", "wikitext": "page"}  # a column of each
-_ASKED, _CONTINUED = ("question", "query", "goal"), ("context", "prompt")
+_MARKS = {"hellaswag": {"activity_label", "endings"}, "arc": {"answerkey"}, "piqa": {"sol1", "sol2"}}  # their columns
+_ASKED, _CONTINUED = ("question", "query", "goal"), ("context", "passage", "article", "story", "prompt")
 _LISTS, _ANSWERS = ("choices", "options", "endings"), ("answer", "correct", "correct_answer", "label", "gold")
 _CHOICE_COLUMN = re.compile(r"(?:(?:choice|option|answer|ending)_?)?([a-j]|\d)")
 _ARTICLE = re.compile(r"(?<=\n \n)(?= = [^=\n].* = \n \n)")
@@ -44,12 +44,12 @@ class Question(NamedTuple):
     words: int = 0
 
 
-def read_questions(task: Task) -> tuple[str, list[Question]]:
-    """The layout, and every question."""
+def read_questions(task: Task) -> tuple[str, list[Question], list[str]]:
+    """The layout, every question, and the columns of a user's own file that were not used."""
     name, file = task.parts()
     layout = NAMED_TASKS[name].layout if name else None
     if file and file.suffix.lower() in (".txt", ".raw", ".bz2"):
-        return _read_plain(file, layout)
+        return *_read_plain(file, layout), []
     found = read_rows(Text(file) if file else NAMED_TASKS[str(name)].hub, "evaluation")[0]
     rows = {
         number: {re.sub(r"[\s-]+", "_", column.strip().lower()): value for column, value in row.items()}
@@ -57,11 +57,12 @@ def read_questions(task: Task) -> tuple[str, list[Question]]:
         if any(map(_text, row.values()))
     }
     if not rows:
-        return layout or "own", []
+        return layout or "own", [], []
     columns = next(iter(rows.values())).keys()
-    layout = layout or next((each for each, mark in _MARKS.items() if mark in columns), None)
+    marked = next((each for each, marks in _MARKS.items() if marks <= columns), None)
+    layout = layout or ("wikitext" if columns == {"page"} else marked)
     if layout is None:
-        return "own", _read_own(rows, task.source)
+        return "own", *_read_own(rows, task.source)
     questions = []
     for number, row in rows.items():
         try:
@@ -74,7 +75,7 @@ def read_questions(task: Task) -> tuple[str, list[Question]]:
                 f"Item {number} of {task.source} is not in the layout of {layout}: {cause}. "
                 "Use a split with answers, in its original fields."
             ) from None
-    return layout, questions
+    return layout, questions, []
 
 
 def _text(value: Any) -> str:
@@ -149,11 +150,10 @@ def _read_plain(file: Path, layout: str | None) -> tuple[str, list[Question]]:
     )
 
 
-def _read_own(rows: Mapping[int, Row], source: str) -> list[Question]:
+def _read_own(rows: Mapping[int, Row], source: str) -> tuple[list[Question], list[str]]:
     columns = list(next(iter(rows.values())))
-    asked, continued, listed, answer = (
-        next((name for name in names if name in columns), None) for names in (_ASKED, _CONTINUED, _LISTS, _ANSWERS)
-    )
+    asked, listed, answer = (next((n for n in names if n in columns), None) for names in (_ASKED, _LISTS, _ANSWERS))
+    continued = [name for name in _CONTINUED if name in columns]
     labelled = {match[1]: name for name in sorted(columns) if (match := _CHOICE_COLUMN.fullmatch(name))}
     if not ((asked or continued) and (listed or len(labelled) > 1) and answer):
         raise UserError(
@@ -170,7 +170,7 @@ def _read_own(rows: Mapping[int, Row], source: str) -> list[Question]:
             cells = None
         cells = dict(zip(string.ascii_lowercase, cells, strict=False)) if isinstance(cells, list) else cells
         choices = {k.lower(): _text(v) for k, v in cells.items() if _text(v)} if isinstance(cells, Mapping) else {}
-        passage, question = _text(row.get(str(continued))), _text(row.get(str(asked)))
+        passage, question = "\n".join(filter(None, (_text(row[n]) for n in continued))), _text(row.get(str(asked)))
         if len(choices) < 2 or not (passage or question):
             raise UserError(
                 f"Item {number} of {source} needs a question, and two choices or more. "
@@ -179,9 +179,9 @@ def _read_own(rows: Mapping[int, Row], source: str) -> list[Question]:
         contexts.append("\n".join(filter(None, [passage, question and _asking(question)])))
         options.append(choices)
     answers = _read_answers({number: _text(row[answer]) for number, row in rows.items()}, options, source)
-    return [
-        Question(context, [*each.values()], at) for context, each, at in zip(contexts, options, answers, strict=True)
-    ]
+    used = {asked, answer, *continued, *([listed] if listed else labelled.values())}
+    questions = list(map(Question, contexts, ([*each.values()] for each in options), answers))
+    return questions, [name for name in columns if name and name not in used]
 
 
 def _read_answers(cells: Mapping[int, str], options: list[dict[str, str]], source: str) -> list[int]:

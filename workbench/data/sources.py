@@ -6,6 +6,7 @@ import itertools
 import json
 import re
 import tempfile
+import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -61,7 +62,11 @@ def _read_file(path: Path) -> list[Row]:
             columns = len(next(csv.reader([header], delimiter=separator, skipinitialspace=True), []))
             as_written = dict.fromkeys(range(columns), str)  # or "007" would become 7
             options = {"converters": as_written, "keep_default_na": False, "index_col": False, "skipinitialspace": True}
-            table = datasets.Dataset.from_csv(pattern, cache_dir=scratch, encoding=_ENCODING, sep=separator, **options)
+            with warnings.catch_warnings():
+                warnings.filterwarnings("error", "Length of header")  # or the first row's extra cells would be dropped
+                table = datasets.Dataset.from_csv(
+                    pattern, cache_dir=scratch, encoding=_ENCODING, sep=separator, **options
+                )
         else:
             table = datasets.Dataset.from_text(pattern, cache_dir=scratch, encoding=_ENCODING, sample_by="document")
         return list(table.select(evenly_spaced(len(table), MAX_ROWS)))

@@ -98,7 +98,8 @@ def as_tasks(tasks: Tasks, limit: int | None = None, seed: int | None = None) ->
     for each in [tasks] if isinstance(tasks, Task | str | Path) else tasks:
         task = each if isinstance(each, Task) else Task(each)
         task.parts()
-        found.append(task.replace(**{name: value for name, value in given.items() if not getattr(task, name)}))
+        own = task.model_fields_set - ({"limit"} if task.limit is None else set())
+        found.append(task.replace(**{name: value for name, value in given.items() if name not in own}))
     if not found:
         raise UserError("No task was named. Give one, such as 'hellaswag'.")
     return found

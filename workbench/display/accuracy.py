@@ -88,11 +88,11 @@ class Accuracy(Rows):
         }
 
     def _method(self, tasks: list[str], flips: int) -> Note:
-        sources = {}
+        sources: dict[str, str] = {}
         for row in (self._headline(task)[-1] for task in tasks):
             drawn = f", drawn with seed {row['seed']}" if row["items"] < row["of"] else ""
             cut = f", {row['truncated']:,} cut to a context of {row['context']}" if row["truncated"] else ""
-            sources[row["source"]] = f"{row['source']}: {row['items']:,} of {row['of']:,} items{drawn}{cut}. "
+            sources.setdefault(row["source"], f"{row['source']}: {row['items']:,} of {row['of']:,} items{drawn}{cut}. ")
         against = "the stage before" if self.by == "stage" else self.rows[0]["recipe"]
         return Note(
             f"{''.join(sources.values())}Ranges are 95% intervals. Changes are from {against}, paired by item; p is "

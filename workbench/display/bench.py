@@ -1,13 +1,17 @@
 """The view of a benchmark matrix."""
 
 from collections import Counter
+from dataclasses import dataclass
 
 from workbench.display.blocks import Block, Lead, Note, Table
 from workbench.display.views import Rows, figure
 
 
+@dataclass(repr=False)
 class Bench(Rows):
     """A row's "status" is "ok", "new" (not in the baseline), "regressed" or "failed"."""
+
+    unmatched: list[str]  # the baseline's rows that nothing was set against
 
     @property
     def passed(self) -> bool:
@@ -20,6 +24,8 @@ class Bench(Rows):
         lead = f"{'Passed' if self.passed else 'Failed'}: {', '.join(f'{n} {status}' for status, n in counts.items())}."
         if set(counts) == {"new"}:
             lead += " The baseline has none of these models, recipes, targets and lengths, so nothing was checked."
+        elif self.unmatched:
+            lead += f" In the baseline, and not checked: {'; '.join(self.unmatched)}."
         table = [
             {name.capitalize(): row[name] for name in ("model", "recipe", "target", "status")}
             | {"Context": str(row["context"] or ""), "Prefill": str(row["prefill"] or "")}

@@ -56,6 +56,7 @@ class Change(NamedTuple):
     p_value: float
     verdict: str
     needed: int | None  # items, where these are too few
+    resolved: float  # the size of change that so many would show
     lost: int | None = None
     gained: int | None = None
 
@@ -88,7 +89,8 @@ def change(before: Outcome, after: Outcome) -> Change:
         t = abs(interval.mean) / math.sqrt(variance / count) if variance else math.inf if interval.mean else 0
         p_value = 2 * float(stdtr(count - 1, -t))
 
-    needed = None
+    # A handful of items that show no change leave room for a large one, which is the first thing to rule out.
+    needed, resolved = None, max(abs(interval.mean), (interval.high - interval.low) / 8, margin)
     if not math.isfinite(interval.mean):
         verdict = "worse"
     elif p_value < 0.05:
@@ -96,9 +98,9 @@ def change(before: Outcome, after: Outcome) -> Change:
     elif -margin <= interval.low and interval.high <= margin:
         verdict = "same"
     else:
-        enough = max((_Z + _Z_POWER) ** 2 * variance / max(abs(interval.mean), margin) ** 2, 2 * count)
+        enough = max((_Z + _Z_POWER) ** 2 * variance / resolved**2, 2 * count)
         verdict, needed = TOO_FEW, int(float(f"{enough:.2g}"))
     if after.kind == "perplexity":
         with np.errstate(over="ignore"):
             interval = Interval(*map(float, np.expm1(interval)))
-    return Change(interval, p_value, verdict, needed, lost, gained)
+    return Change(interval, p_value, verdict, needed, resolved, lost, gained)
