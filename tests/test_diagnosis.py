@@ -21,9 +21,20 @@ def test_a_planted_fault_is_ranked_first(study, layer, rotation):
     layer = f"model.layers.{layer}"
     found = study.add({"faulty": with_fault(W4A8.replace(rotation=rotation), layer)})[0].diagnose()
     assert found.rows[0]["layer"] == layer
-    assert f"{layer} costs the most" in found.verdict
+    assert f"{layer} looks faulty" in found.verdict
     assert max(found.by_block, key=lambda row: row["kl"])["block"] == layer[:14]
     assert found.rows[0]["kl_weights"] > 10 * found.rows[0]["kl_activations"]
+
+
+def test_a_fault_comes_first_even_where_it_costs_little(tmp_path):
+    model, layer = tiny.make_model(), "model.layers.1.self_attn.o_proj"
+    for tensor in model.get_submodule(layer).parameters():
+        tensor *= 0.02
+    clean, faulty = wb.Study(tiny.save(model, tmp_path)).add({"clean": W4A8, "faulty": with_fault(W4A8, layer)})
+    assert not any(row["faulty"] for row in clean.diagnose().rows)
+    first, second, *_ = (found := faulty.diagnose()).rows
+    assert (first["layer"], first["kl"] < second["kl"], found.suggestion.transform) == (layer, True, None)
+    assert f"{second['layer']} costs more" in found.verdict
 
 
 def test_costs_are_those_of_quantizing_one_layer_in_transformers(study):

@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from workbench.export import Export
     from workbench.formats import FP8, NF4, Int
     from workbench.functions import Function
+    from workbench.logs import read_logs
     from workbench.options import AWQ, GPTQ, HQQ, PEFT, Nearest, OnlineHadamard, QLoRA, QuaRot, SmoothQuant, SpinQuant
     from workbench.recipe import PRESETS, Recipe
     from workbench.study import Study
@@ -39,11 +40,12 @@ __all__ = [
     "Text",
     "UserError",
     "bench",
+    "read_logs",
 ]
 
 _HOMES = {"Text": "data.text", "UserError": "errors", "Export": "export", "Study": "study"}
 _HOMES |= {"FP8": "formats", "NF4": "formats", "Int": "formats", "PRESETS": "recipe", "Recipe": "recipe"}
-_HOMES |= {"Task": "data.tasks", "Function": "functions", "bench": "benchmark"}
+_HOMES |= {"Task": "data.tasks", "Function": "functions", "bench": "benchmark", "read_logs": "logs"}
 
 
 def __getattr__(name: str) -> Any:

@@ -223,6 +223,18 @@ def report(
 
 
 @app.command()
+def logs(
+    files: Annotated[list[Path], typer.Argument(help="Output of ExecuTorch's LLM runners, or - for standard input.")],
+    as_json: Json = False,
+) -> None:
+    """Read speed and memory from runner logs, and set the last against the first."""
+    from workbench.logs import read_logs
+
+    found = read_logs(*(f"{sys.stdin.buffer.read().decode(errors='replace')}\n" if str(f) == "-" else f for f in files))
+    _show(found, found.rows, as_json)
+
+
+@app.command()
 def check(
     model: Annotated[str | None, typer.Argument(help="A hub id or a folder.")] = None,
     store: StoreFolder = None,

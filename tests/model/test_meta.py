@@ -19,7 +19,7 @@ from pytorch_tokenizers import TiktokenTokenizer
 from scipy.linalg import hadamard
 
 import workbench as wb
-from tests import tiny
+from tests import task_files, tiny
 from workbench.targets.kernels import load_kernels
 
 MERGES = [b"th", b"he", b"the", b" the", b"in", b"er", b"an", b"on"]
@@ -117,6 +117,9 @@ def test_alone_it_has_perplexity_and_no_kl(tmp_path, llama):
     parity = study["spin"].parity("xnnpack", context=64, prefill=16)
     assert ([row["stage"] for row in parity.rows], parity.blamed) == (["prepare", "convert", "device"], None)
     assert "There is no float model" in str(parity)
+    questions = task_files.write(task_files.items("piqa", 4), tmp_path / "questions.jsonl")
+    assert [row["stage"] for row in study["spin"].tasks(questions).rows[:2]] == ["prepare", "convert"]
+    assert [row["against"] for row in study.tasks(questions).rows[:2]] == [None, "spin"]
     with pytest.raises(wb.UserError, match="has no float weights"):
         study.add("int8")
     with pytest.raises(wb.UserError, match="does not have the shapes"):

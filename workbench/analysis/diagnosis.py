@@ -19,6 +19,8 @@ Row = dict[str, Any]
 _MEASURED_BY_COST, _MEASURED_BY_ERROR = 6, 2
 _POSITION_BINS, _WORST_TOKENS, _TOKENS_SHOWN = 8, 8, 12
 _MOST_PROMOTED, _LARGE_SHARE = 8, 0.25
+# A broken layer can cost less than a sensitive one that is merely rounded, so faults are known by their error.
+_FAULTY_ERROR, _FAULTY_RATIO = 0.25, 3
 _NEGLIGIBLE = 1e-9  # nats per token
 
 
@@ -37,7 +39,7 @@ def suspects(costs: Mapping[str, np.ndarray]) -> list[str]:
 def layer_rows(
     plan: Plan, costs: Mapping[str, np.ndarray], measured: Mapping[str, np.ndarray], inputs: Mapping[str, Row]
 ) -> list[Row]:
-    """The costliest layer first."""
+    """Layers that look faulty first, and then the costliest."""
     rows: list[Row] = []
     for layer, (total, weights, activations, error) in costs.items():
         scheme = dict(zip(("weights", "activations"), map(spell_format, plan.schemes[layer]), strict=True))
@@ -54,8 +56,18 @@ def layer_rows(
             | inputs.get(layer, dict.fromkeys(inputs[HEAD]))
         )
     whole = sum(row["kl"] for row in rows if math.isfinite(row["kl"]))
-    rows.sort(key=lambda row: -_size(row["kl"]))
+    for row in rows:
+        row["usual_error"] = _usual_error(row["layer"], costs)
+        row["faulty"] = _size(row["error"]) > max(_FAULTY_ERROR, _FAULTY_RATIO * row["usual_error"])
+    rows.sort(key=lambda row: (not row["faulty"], -_size(row["kl"])))
     return [{"rank": rank, **row, "share": row["kl"] / (whole or 1)} for rank, row in enumerate(rows, 1)]
+
+
+def _usual_error(layer: str, costs: Mapping[str, np.ndarray]) -> float:
+    """The median over the same projection in other blocks. The embedding and the head go by all layers."""
+    others = [name for name in costs if name != layer]
+    alike = [name for name in others if name.rpartition(".")[2] == layer.rpartition(".")[2]]
+    return float(np.median([_size(costs[name][3].mean()) for name in alike or others]))
 
 
 def block_rows(layers: list[Row], errors: Mapping[str, float]) -> list[Row]:
@@ -104,11 +116,18 @@ def verdict(layers: list[Row], stage: str, against: str, different: list[str]) -
     if top["kl"] <= _NEGLIGIBLE:
         return f"{file}No linear layer differs between {against} and {stage}."
     cause = "activations" if top["kl_activations"] > top["kl_weights"] else "weights"
+    claim = "costs the most:"
+    if top["faulty"]:
+        claim = (
+            f"looks faulty: its output is off by {top['error']:.0%}, where {top['usual_error']:.0%} is usual. It costs"
+        )
     found = (
-        f"{file}From {against} to {stage}, {top['layer']} costs the most: KL {top['kl']:.3g} by itself "
+        f"{file}From {against} to {stage}, {top['layer']} {claim} KL {top['kl']:.3g} by itself "
         f"(95% interval {top['kl_low']:.3g} to {top['kl_high']:.3g}), which is {top['share']:.0%} of the sum over "
         f"layers, mainly through its {cause}."
     )
+    if (costliest := max(layers, key=lambda row: _size(row["kl"]))) is not top:
+        found += f" {costliest['layer']} costs more, {costliest['kl']:.3g}."
     share = _activation_share(layers)
     return found + (f" Over all layers, activations cost {share:.0%} and weights {1 - share:.0%}." if share else "")
 
@@ -139,7 +158,7 @@ def suggest(plan: Plan, layers: list[Row]) -> tuple[Recipe | None, str]:
 
     costly = [row for row in layers[:_MOST_PROMOTED] if _size(row["kl"]) > _NEGLIGIBLE]
     # A layer stands out at five times its fair share.
-    standing_out = [row for row in costly if _size(row["share"]) >= min(_LARGE_SHARE, 5 / len(layers))]
+    standing_out = [row for row in costly if row["faulty"] or _size(row["share"]) >= min(_LARGE_SHARE, 5 / len(layers))]
     overrides: dict[str, Format | None] = {}
     for row in standing_out or ([] if changes else costly[:1]):
         layer, weights = row["layer"], plan.schemes[row["layer"]].weights
@@ -155,8 +174,10 @@ def suggest(plan: Plan, layers: list[Row]) -> tuple[Recipe | None, str]:
         reasons.append("allow a tenth more bytes, which the search gives to the costliest layers")
     elif overrides:
         changes["overrides"] = (*recipe.overrides, *overrides.items())
-        reasons += [f"keep {layer} in {spell_format(format)}" for layer, format in overrides.items()]
-    if recipe.transform and not reasons and costly:
+        for format in dict.fromkeys(overrides.values()):
+            named = [layer.removeprefix("model.") for layer, each in overrides.items() if each == format]
+            reasons.append(f"keep {', '.join(named)} in {spell_format(format)}")
+    if recipe.transform and costly and (layers[0]["faulty"] or not reasons):
         changes["transform"] = None
         reasons.append("leave out the transform")
     if not reasons:

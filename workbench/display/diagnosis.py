@@ -29,7 +29,7 @@ _HEAT_MAPS = {
 
 @dataclass(repr=False)
 class Diagnosis(Rows):
-    """A row for each layer, the costliest first. The other lists are rows too."""
+    """A row for each layer, faults first and then by cost. The other lists are rows too."""
 
     verdict: str
     by_block: list[Row]
@@ -57,7 +57,11 @@ class Diagnosis(Rows):
     def blocks(self) -> list[Block]:
         before, after = (stage.capitalize() for stage in self.stages)
         layers = [
-            {"Layer": row["layer"], "Format": row["weights"], "KL alone": figure(row, "kl", ".3g")}
+            {
+                "Layer": (row["layer"], "looks faulty") if row["faulty"] else row["layer"],
+                "Format": row["weights"],
+                "KL alone": figure(row, "kl", ".3g"),
+            }
             | {"From": "a run" if row["measured"] else "gradients", "Share": f"{row['share']:.0%}"}
             | {"Weights": f"{row['kl_weights']:.2g}", "Activations": f"{row['kl_activations']:.2g}"}
             | {"Error": f"{row['error']:.1%}", "Outlier": _outlier(row)}
@@ -76,7 +80,11 @@ class Diagnosis(Rows):
             for row in self.generations
         ]
         written: list[Block] = [Heading("Greedy text, with the first difference marked"), Table(generations, left=3)]
-        suggestion = [Note(f"This recipe is `.suggestion`: {self.suggestion}.")] if self.suggestion else []
+        suggestion = (
+            [Note("That recipe is in .suggestion, or on the command line, in the file that --suggest names.")]
+            if self.suggestion
+            else []
+        )
         return [
             Lead(self.verdict),
             Table(layers, left=2),

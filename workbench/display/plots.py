@@ -162,6 +162,16 @@ def operators(rows: list[Row], phase: str, ax: Axes | None = None) -> Axes:
     return ax
 
 
+def rates(rows: list[Row], phase: str, ax: Axes | None = None) -> Axes:
+    ax, name = _styled(ax, "x"), f"{phase}_tok_s"
+    rows = [row for row in rows if name in row]
+    for position, row in enumerate(rows):
+        ax.barh(position, row[name], 0.6, xerr=_margins(row, name), color=BLUE if position else GREY)
+    _label_rows(ax, [row["log"] for row in rows])
+    ax.set(xlabel=f"{phase.capitalize()}, tokens/s")
+    return ax
+
+
 def heat_map(rows: list[Row], column: str, label: str, ax: Axes | None = None) -> Axes:
     """Blocks across and projections down, on a log scale that spans at most a factor of 1,000."""
     from matplotlib import colormaps

@@ -98,13 +98,7 @@ class ProfileChange(Rows):
     def blocks(self) -> list[Block]:
         before, after, sentences, table = self.before, self.after, [], []
         for phase in ("prefill", "decode"):
-            name = f"{phase}_tok_s"
-            overlap = after[f"{name}_low"] <= before[f"{name}_high"] and before[f"{name}_low"] <= after[f"{name}_high"]
-            sentences.append(
-                f"{phase.capitalize()} goes from {inline(figure(before, name, '.0f'))} to "
-                f"{inline(figure(after, name, '.0f'))} tokens/s: "
-                + ("within noise." if overlap else f"{after[name] / before[name]:.2f}x.")
-            )
+            sentences.append(speed_change(before, after, phase))
             table += [
                 {"Phase": phase, "Operator": row["operator"], "Runs in": "delegate" if row["delegated"] else "CPU"}
                 | {"Before, ms": f"{row['before_ms']:.2f}", "After, ms": f"{row['after_ms']:.2f}"}
@@ -117,3 +111,11 @@ class ProfileChange(Rows):
         )
         picture = Picture(self.plot, "Decode time by operator", (7.5, 3))
         return [Lead(" ".join(sentences)), Table(table, left=3), picture, Note(note.format(*sides))]
+
+
+def speed_change(before: Row, after: Row, phase: str) -> str:
+    name = f"{phase}_tok_s"
+    overlap = after[f"{name}_low"] <= before[f"{name}_high"] and before[f"{name}_low"] <= after[f"{name}_high"]
+    first, second = (inline(figure(row, name, ".0f" if row[name] >= 100 else ".3g")) for row in (before, after))
+    ratio = "within noise" if overlap else f"{after[name] / before[name]:.2f}x"
+    return f"{phase.capitalize()} goes from {first} to {second} tokens/s: {ratio}."

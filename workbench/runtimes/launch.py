@@ -32,4 +32,4 @@ def describe_runtime() -> str:
 
 
 def runtime_key() -> str:
-    return digest(describe_runtime(), describe_host(), version_of(".runtimes"))
+    return digest(describe_runtime(), describe_host(), version_of(".runtimes", ".measure"))
