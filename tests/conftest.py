@@ -1,3 +1,9 @@
+import os
+
+# Before torch loads, as in the runtime's child process: a BLAS with threads of its own makes attention's last bit
+# vary from run to run. The test workers already fill the cores.
+os.environ.update(OMP_NUM_THREADS="1", MKL_NUM_THREADS="1")
+
 import pytest
 import torch
 from hypothesis import settings
@@ -14,8 +20,6 @@ def shared_store(tmp_path_factory):
     """One store for all tests, so that each graph is lowered once."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("WORKBENCH_STORE", str(tmp_path_factory.mktemp("store")))
-        patch.setenv("OMP_NUM_THREADS", "1")  # the test workers already fill the cores
-        torch.set_num_threads(1)
         yield
 
 

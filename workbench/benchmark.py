@@ -43,7 +43,7 @@ def bench(
     context: int | None = None,
     prefill: int | None = None,
     baseline: str | Path | None = None,
-    speed_tolerance: float = 0.1,
+    speed_tolerance: float = 0.15,
     out: str | Path | None = None,
     calibration: TextLike = BUILTIN,
     evaluation: TextLike = BUILTIN,

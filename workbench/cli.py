@@ -133,7 +133,7 @@ def bench(
     target: Annotated[list[str] | None, typer.Option(help="Repeat it for each backend.  [default: xnnpack]")] = None,
     baseline: Annotated[Path | None, typer.Option(help="An earlier run's rows, from --out or --json.")] = None,
     out: Annotated[Path | None, typer.Option(help="Write the rows here, and ExecuTorch's records beside them.")] = None,
-    speed_tolerance: Annotated[float, typer.Option(help="The share of its speed that a program may lose.")] = 0.1,
+    speed_tolerance: Annotated[float, typer.Option(help="The share of its speed that a program may lose.")] = 0.15,
     context: Context = None,
     prefill: Prefill = None,
     max_mb: MaxMB = None,

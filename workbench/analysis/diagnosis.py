@@ -58,7 +58,7 @@ def layer_rows(
     whole = sum(row["kl"] for row in rows if math.isfinite(row["kl"]))
     for row in rows:
         row["usual_error"] = _usual_error(row["layer"], costs)
-        row["faulty"] = _size(row["error"]) > max(_FAULTY_ERROR, _FAULTY_RATIO * row["usual_error"])
+        row["faulty"] = _size(float(row["error"])) > max(_FAULTY_ERROR, _FAULTY_RATIO * row["usual_error"])
     rows.sort(key=lambda row: (not row["faulty"], -_size(row["kl"])))
     return [{"rank": rank, **row, "share": row["kl"] / (whole or 1)} for rank, row in enumerate(rows, 1)]
 

@@ -42,6 +42,8 @@ def read_rows(text: Text, role: Role) -> tuple[list[Row], str | None]:
             if path
             else "Check its name and the connection, or use 'builtin' or a local file"
         )
+        if path and path.suffix.lower() in (".csv", ".tsv"):
+            remedy += ", with its header first and quotes around any cell that holds the separator"
         raise UserError(f"Cannot read {text.source}: {first_line(error.__cause__ or error)}. {remedy}.") from None
 
 

@@ -81,7 +81,7 @@ class Diagnosis(Rows):
         ]
         written: list[Block] = [Heading("Greedy text, with the first difference marked"), Table(generations, left=3)]
         suggestion = (
-            [Note("That recipe is in .suggestion, or on the command line, in the file that --suggest names.")]
+            [Note("That recipe is .suggestion. On the command line, --suggest FILE saves it.")]
             if self.suggestion
             else []
         )
