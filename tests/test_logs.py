@@ -64,7 +64,7 @@ def test_impossible_values_are_flagged_and_left_out():
     for text in (one_line, "\n".join(lines), "\n".join([one_line, *lines])):
         (row,) = wb.read_logs(text).rows
         assert (row["sampling_ms"], row["first_token_ms"], row["decode_tok_s"]) == (None, None, 12.5)
-        assert "sampling time of 17 years" in row["flags"]
+        assert "sampling time, 17 years" in row["flags"]
     assert wb.read_logs(report(sampling=5000)[0]).rows[0]["sampling_ms"] is None  # longer than the run
 
 

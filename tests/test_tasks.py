@@ -92,6 +92,16 @@ def test_a_group_has_one_verdict_and_every_stage_sees_the_same_shuffle(study, tm
     assert found.verdict == "both, 32 items: no change of over a point."
 
 
+def test_metrics_of_the_whole_corpus_are_not_paired_and_answers_follow_their_metric(study, tmp_path):
+    rows = [row | {"sol1": "a", "sol2": f"é {row['sol2']}"} for row in task_files.items("piqa", 20)]
+    metrics = [{"metric": name} for name in ("f1", "acc_bytes", "acc_mutual_info")]
+    definition = task_files.definition(task_files.write(rows, tmp_path / "items.jsonl"), "piqa", metric_list=metrics)
+    found = study.add("int8")[0].tasks(f"lm-eval:{definition}")
+    assert {(row["value"], row["verdict"]) for row in found.rows if row["metric"] == "f1"} == {(0, None)}
+    items = found.items().query("metric != 'f1'")
+    assert ((items.answer == items.right) == items.score).all()
+
+
 def test_a_stage_is_a_model_for_lm_eval(study, llama, questions):
     definition = task_files.definition(questions, "hellaswag")
     want, got = (

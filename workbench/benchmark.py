@@ -124,6 +124,10 @@ def read_rows(path: Path) -> list[Row]:
         raise UserError(f"Cannot read {path}: {first_line(error)}. Use a file that `bench` wrote.") from None
     if not (isinstance(rows, list) and rows and all(isinstance(r, dict) and r.get("format") == FORMAT for r in rows)):
         raise UserError(f"{path} does not hold benchmark rows. Use a file that `bench` wrote.")
+    for row in rows:
+        needed = {*regression.IDENTITY, "status", *(() if row.get("status") == "failed" else regression.COMPARED)}
+        if missing := needed - row.keys():
+            raise UserError(f"A row of {path} has no {min(missing)!r}. Use the file as `bench` wrote it.")
     return rows
 
 

@@ -124,6 +124,8 @@ def diagnose(
     if suggest and found.suggestion:
         found.suggestion.save(suggest)
         print(f"Wrote {suggest}. Run it with --recipe.", file=sys.stderr)
+    elif suggest:
+        print(f"There is no recipe to suggest, so {suggest} was not written.", file=sys.stderr)
 
 
 @app.command()

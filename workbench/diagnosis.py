@@ -45,6 +45,9 @@ class Diagnoser:
             suggestion = None
             advice = "Export it again." if layers["different"] else "Diagnose against float for a recipe to try."
         kl, low, high = tokens["kl"]
+        verdict = rows.verdict(layers["layers"], self.stage, self.against, layers["different"])
+        if self.model.recipe.kv_cache and self.against == "float":
+            verdict += f" The KV cache is rounded too, which is in no layer's cost. The whole stage has KL {kl:.3g}."
         method = (
             "{}. Layers are costed on {} windows of {} tokens".format(
                 self.pipeline.texts.evaluation.name, *layers["windows"]
@@ -54,13 +57,12 @@ class Diagnoser:
             "Error is relative, at the layer's output. Outlier is the input's largest channel over its median one. "
             + "Positions and tokens are from {} windows of {}, ".format(*tokens["windows"])
             + f"where the whole stage has KL {kl:.3g} (95% interval {low:.3g} to {high:.3g})."
-            + " The KV cache's rounding is in that figure, and in no layer's." * bool(self.model.recipe.kv_cache)
             + " Layers are the file's weights in PyTorch's arithmetic. The rest is from the runtime."
             * bool(self.folder)
         )
         return Diagnosis(
             rows=layers["layers"],
-            verdict=rows.verdict(layers["layers"], self.stage, self.against, layers["different"]),
+            verdict=verdict,
             by_block=layers["blocks"],
             by_position=tokens["positions"],
             worst_tokens=tokens["tokens"],

@@ -84,7 +84,7 @@ class Engine(ABC):
             if not (prompt.tokens and 0 < prompt.limit < self.context):
                 raise UserError(
                     f"Cannot write {prompt.limit} tokens after {len(prompt.tokens)} in a context of {self.context}. "
-                    "Give a prompt that is not empty, and ask for fewer tokens or a larger context."
+                    "Give a prompt that is not empty, and a larger context or a lower limit (lm-eval's max_gen_toks)."
                 )
         fitted = [prompt._replace(tokens=prompt.tokens[prompt.limit - self.context :]) for prompt in prompts]
         written = []

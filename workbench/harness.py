@@ -2,7 +2,6 @@
 
 import random
 import re
-from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout
 from dataclasses import replace
@@ -31,8 +30,9 @@ try:
 except ModuleNotFoundError as error:
     raise UserError(f"lm-eval's tasks need it ({error}). Run: pip install 'quant-workbench[lm-eval]'") from None
 
+Row = dict[str, Any]
 _GROUP = re.compile(r"""^group: *["']?([\w.-]+)""", re.MULTILINE)
-_SAMPLING = {"temperature": 0.0, "top_k": 50, "top_p": 1.0}  # transformers' defaults
+_SAMPLING = {"temperature": 1.0, "top_k": 50, "top_p": 1.0}  # transformers' defaults
 _NO_EFFECT = {"num_beams": 1, "repetition_penalty": 1.0}
 
 
@@ -113,8 +113,12 @@ class HarnessExam:
             try:
                 self.loaded = manager.load(str(name or file))
             except Exception as error:  # whatever its YAML, the task's own code, datasets or the network raised
-                raise UserError(f"Cannot load {self.source}: {first_line(error)}. Check it and its data.") from None
+                raise UserError(
+                    f"Cannot load {self.source}: {first_line(error)}. Check its metrics and its data."
+                ) from None
         for each in self.loaded["tasks"].values():
+            if len(each.eval_docs) < 2:
+                raise UserError(f"{self.source} has {len(each.eval_docs)} items, and a task needs 2 or more.")
             if getattr(each, "UNSAFE_CODE", False):
                 raise UserError(
                     f"{self.source} runs code that the model writes. To allow that, pass result.lm() to "
@@ -133,35 +137,40 @@ class HarnessExam:
         with quiet_imports(), silence(), redirect_stdout(StringIO()), _seeded(self.task.seed):
             try:
                 results = evaluate(model, self.loaded, samples=samples, bootstrap_iters=1000, log_samples=True)
-            except (ValueError, AssertionError, KeyError, TemplateError) as error:
-                raise UserError(f"Cannot run {self.source}: {first_line(error)}. Check it, and `shots`.") from error
-        outcomes = []
-        for name, each in tasks.items():
-            by_filter = defaultdict(list)
-            for sample in results["samples"][name]:
-                by_filter[sample["filter"]].append(sample)
-            for filter_name, logged in by_filter.items():
-                facts = {"source": self.source, "seed": self.task.seed, "context": engine.context}
-                facts |= {"truncated": model.truncated, "items_hash": digest([s["doc_hash"] for s in logged])}
-                for metric in logged[0]["metrics"]:
-                    label = metric if filter_name == "none" else f"{metric},{filter_name}"
-                    keys = f"{metric},{filter_name}", f"{metric}_stderr,{filter_name}"
-                    figure, standard_error = (results["results"][name].get(key) for key in keys)
-                    if isinstance(figure, int | float):
-                        outcomes.append(
-                            Outcome(
-                                name,
-                                label,
-                                items=[_item(each, sample, metric) for sample in logged],
-                                available=len(each.eval_docs),
-                                higher_is_better=each.higher_is_better().get(metric) is not False,
-                                facts=facts,
-                                **_per_item([sample[metric] for sample in logged], figure, standard_error),
-                            )
-                        )
+            except (ValueError, AssertionError, KeyError, TypeError, TemplateError) as error:
+                raise UserError(
+                    f"Cannot run {self.source}: {first_line(error)}. Check its metrics, and `shots`."
+                ) from error
+        facts = {"source": self.source, "seed": self.task.seed, "context": engine.context, "truncated": model.truncated}
+        outcomes = [
+            outcome
+            for name, each in tasks.items()
+            for outcome in _outcomes(name, each, results["samples"][name], results["results"][name], facts)
+        ]
+        if not outcomes:
+            raise UserError(f"{self.source} gave no figure. Check that its metrics suit its output_type.")
         for name, group in self.loaded["groups"].items():
             outcomes = _with_total(name, {each.task_name for each in group.get_all_tasks()}, outcomes)
         return outcomes
+
+
+def _outcomes(name: str, task: Any, samples: list[Row], figures: Row, facts: Row) -> Iterator[Outcome]:
+    """One for each of a task's filters and metrics."""
+    for filter_name in dict.fromkeys(sample["filter"] for sample in samples):
+        logged = [sample for sample in samples if sample["filter"] == filter_name]
+        for metric in logged[0]["metrics"]:
+            figure, error = (figures.get(f"{metric}{part},{filter_name}") for part in ("", "_stderr"))
+            aggregation = getattr(task.aggregation().get(metric), "__name__", "")
+            if isinstance(figure, int | float):
+                yield Outcome(
+                    name,
+                    metric if filter_name == "none" else f"{metric},{filter_name}",
+                    items=[_item(task, sample, metric) for sample in logged],
+                    available=len(task.eval_docs),
+                    higher_is_better=task.higher_is_better().get(metric) is not False,
+                    facts=facts | {"items_hash": digest([sample["doc_hash"] for sample in logged])},
+                    **_per_item([sample[metric] for sample in logged], aggregation, figure, error),
+                )
 
 
 @contextmanager
@@ -200,28 +209,24 @@ def _item(task: Any, sample: dict[str, Any], metric: str) -> dict[str, Any]:
     item["loglikelihoods"] = [float(each[0] if isinstance(each, tuple | list) else each) for each in answers]
     if task.OUTPUT_TYPE == "multiple_choice":
         choices = task.doc_to_choice(sample["doc"])
-        lengths = [max(len(choice), 1) if metric == "acc_norm" else 1 for choice in choices]
-        item["answer"] = choices[np.argmax(np.array(item["loglikelihoods"][: len(choices)]) / lengths)]
+        scores, alone = np.split(np.array(item["loglikelihoods"]), [len(choices)])
+        if metric in ("acc_norm", "acc_bytes"):
+            scores = scores / [max(len(each if metric == "acc_norm" else each.encode()), 1) for each in choices]
+        item["answer"] = choices[np.argmax(scores - alone if metric == "acc_mutual_info" else scores)]
         item["right"] = choices[int(right)] if str(right) in map(str, range(len(choices))) else str(right)
     return item
 
 
-def _per_item(values: list[Any], figure: float, error: Any) -> dict[str, Any]:
-    """Find how lm-eval made its figure from the items, since intervals and pairing need that."""
-    try:
+def _per_item(values: list[Any], aggregation: str, figure: float, error: Any) -> dict[str, Any]:
+    """Intervals and pairing need to know how lm-eval made its figure from the items."""
+    if aggregation in ("mean", "perplexity") and all(np.isscalar(each) for each in values):
         numbers = np.array(values, float)
-    except (TypeError, ValueError):
-        numbers = np.empty(0)
-    with np.errstate(all="ignore"):
-        if numbers.shape == (len(values),) and np.isclose(numbers.mean(), figure, equal_nan=True):
-            return {"kind": "share" if np.isin(numbers, (0, 1)).all() else "mean", "values": numbers}
-        if numbers.shape == (len(values),) and np.isclose(np.exp(-numbers.mean()), figure):
+        if aggregation == "perplexity":
             return {"kind": "perplexity", "values": -numbers}
-        if numbers.shape == (len(values), 2):
-            nats, weights = -numbers[:, 0], numbers[:, 1]
-            if np.isclose(np.exp(nats.sum() / weights.sum()), figure):
-                return {"kind": "perplexity", "values": nats, "weights": weights}
-            if np.isclose(nats.sum() / weights.sum() / np.log(2), figure):
-                return {"kind": "mean", "values": nats / np.log(2), "weights": weights}
+        return {"kind": "share" if np.isin(numbers, (0, 1)).all() else "mean", "values": numbers}
+    if aggregation in ("weighted_perplexity", "bits_per_byte"):
+        logprobs, weights = np.array(values, float).T
+        kind, unit = ("mean", np.log(2)) if aggregation == "bits_per_byte" else ("perplexity", 1)
+        return {"kind": kind, "values": -logprobs / unit, "weights": weights}
     margin = 1.96 * error if isinstance(error, float) else np.nan
     return {"kind": "corpus", "values": np.empty(0), "figure": Interval(figure, figure - margin, figure + margin)}

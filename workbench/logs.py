@@ -9,8 +9,8 @@ from workbench.runtimes.logs import parse_log
 
 def read_logs(*logs: str | Path) -> Logs:
     """Each log is a file, or the text itself. With two or more, the last is set against the first."""
-    if not logs:
-        raise UserError("No log was given. Name a file, or paste the runner's output.")
+    if not logs or not all(isinstance(log, str | Path) for log in logs):
+        raise UserError("Give each log as an argument of its own: a file's name, or the runner's output as text.")
     rows, names = [], [Path(log).name for log in logs]
     for number, (log, name) in enumerate(zip(logs, names, strict=True), 1):
         if isinstance(log, str) and ("\n" in log or "PyTorchObserver" in log):

@@ -139,6 +139,8 @@ class Result(View):
         asked = [stages] if isinstance(stages, str) else list(stages or known)
         for stage in set(asked) - set(known):
             raise unknown("stage", stage, known)
+        if target in pipeline.stages:
+            raise UserError(f"{target!r} is a stage, and not a target. Write stages=[{target!r}].")
         backend = self.check(target)[0] if isinstance(target, str) else None
         exams, unavailable = pipeline.exams(as_tasks(tasks, limit, seed), [self._model]), backend and backend.missing()
         folder = self._exported(target).folder if target and not unavailable else None

@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 from pydantic import Field, InstanceOf
 
-from workbench.data.tasks import Task, as_tasks
+from workbench.data.tasks import Task, as_task, as_tasks
 from workbench.data.text import BUILTIN, NAMED_SETS, Text
 from workbench.errors import UserError
 from workbench.recipe import PRESETS, Recipe, RecipeLike, as_recipe, within
@@ -56,7 +56,7 @@ class StudyFile(Value):
             fields[role] = fields[role] if isinstance(fields[role], dict) else {"source": fields[role]}
         if "tasks" in fields:
             listed = fields["tasks"] if isinstance(fields["tasks"], list) else [fields["tasks"]]
-            fields["tasks"] = [(Task(**each) if isinstance(each, dict) else Task(each)).beside(path) for each in listed]
+            fields["tasks"] = [as_task(each).beside(path) for each in listed]
         study = cls(**fields)
         if study.export and study.export.out:
             out = path.parent.resolve() / Path(study.export.out).expanduser()

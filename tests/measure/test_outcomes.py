@@ -60,6 +60,12 @@ def test_verdicts():
     )
 
 
+def test_a_real_but_negligible_change_is_the_same():
+    nats = np.arange(1.0, 9)
+    before, after = (Outcome("", "", "perplexity", each, [], 8, False) for each in (nats, nats * 1.000001))
+    assert (change(before, after).p_value < 0.05, change(before, after).verdict) == (True, "same")
+
+
 def test_the_items_needed_do_tell():
     needed = paired(7, 3, 100).needed
     draws = np.random.default_rng(0).multinomial(needed, [0.07, 0.03, 0.9], 500)

@@ -13,6 +13,7 @@ Row = dict[str, Any]
 IDENTITY = ("model", "recipe", "target", "context", "prefill")
 _SIZE_TOLERANCE = 0.005
 _SPEED_CONDITIONS = ("host", "threads", "prompt_tokens", "new_tokens")
+COMPARED = ("kl", "by_window", "evaluation_hash", "mb", "prefill_tok_s", "decode_tok_s", *_SPEED_CONDITIONS)
 
 
 def identity(row: Row) -> tuple[Any, ...]:

@@ -1,7 +1,7 @@
 """Which task to score, and on how many of its items."""
 
 import random
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -63,6 +63,8 @@ class Task(Value):
         if (name := _ALIASES.get(name, name)) in NAMED_TASKS:
             return name, _existing(file) if file else None
         path = Path(self.source).expanduser()
+        if path.suffix.lower() in (".yaml", ".yml"):
+            raise UserError(f"For a task of lm-eval's, write '{HARNESS}{self.source}'.")
         if path.exists() or (not file and (path.suffix or len(path.parts) > 1)):
             return None, _existing(self.source)
         raise UserError(f"{unknown('task', name, NAMED_TASKS)} Or give a file, or '{HARNESS}' and one of its tasks.")
@@ -87,16 +89,20 @@ def _existing(name: str) -> Path:
     return path
 
 
-TaskLike = Task | str | Path
+TaskLike = Task | str | Path | Mapping[str, Any]
 Tasks = TaskLike | Iterable[TaskLike]
+
+
+def as_task(task: TaskLike) -> Task:
+    return task if isinstance(task, Task) else Task(**task) if isinstance(task, Mapping) else Task(task)
 
 
 def as_tasks(tasks: Tasks, limit: int | None = None, seed: int | None = None) -> list[Task]:
     """`limit` and `seed` apply to those that do not set their own."""
     given = {name: value for name, value in {"limit": limit, "seed": seed}.items() if value is not None}
     found = []
-    for each in [tasks] if isinstance(tasks, Task | str | Path) else tasks:
-        task = each if isinstance(each, Task) else Task(each)
+    for each in [tasks] if isinstance(tasks, Task | str | Path | Mapping) else tasks or ():
+        task = as_task(each)
         task.parts()
         own = task.model_fields_set - ({"limit"} if task.limit is None else set())
         found.append(task.replace(**{name: value for name, value in given.items() if name not in own}))

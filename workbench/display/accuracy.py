@@ -39,7 +39,8 @@ class Accuracy(Rows):
 
     def flips(self) -> DataFrame:
         """The items that were lost or gained."""
-        return frame([row for row in self.item_rows if row.get("flip")])
+        columns = list(self.item_rows[0] | dict.fromkeys(["answer_before", "flip"]))
+        return frame([row for row in self.item_rows if row.get("flip")], columns)
 
     def plot(self, ax: Axes | None = None, task: str | None = None) -> Axes:
         """One task's first metric, with intervals."""

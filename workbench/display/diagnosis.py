@@ -57,11 +57,8 @@ class Diagnosis(Rows):
     def blocks(self) -> list[Block]:
         before, after = (stage.capitalize() for stage in self.stages)
         layers = [
-            {
-                "Layer": (row["layer"], "looks faulty") if row["faulty"] else row["layer"],
-                "Format": row["weights"],
-                "KL alone": figure(row, "kl", ".3g"),
-            }
+            {"Layer": (row["layer"].removeprefix("model."), row["weights"] + ", looks faulty" * row["faulty"])}
+            | {"KL alone": figure(row, "kl", ".3g")}
             | {"From": "a run" if row["measured"] else "gradients", "Share": f"{row['share']:.0%}"}
             | {"Weights": f"{row['kl_weights']:.2g}", "Activations": f"{row['kl_activations']:.2g}"}
             | {"Error": f"{row['error']:.1%}", "Outlier": _outlier(row)}
@@ -87,7 +84,7 @@ class Diagnosis(Rows):
         )
         return [
             Lead(self.verdict),
-            Table(layers, left=2),
+            Table(layers),
             *map(self._picture, maps),
             Heading("Along the model and along the text"),
             self._picture("blocks", "Error after each block"),

@@ -117,5 +117,6 @@ def speed_change(before: Row, after: Row, phase: str) -> str:
     name = f"{phase}_tok_s"
     overlap = after[f"{name}_low"] <= before[f"{name}_high"] and before[f"{name}_low"] <= after[f"{name}_high"]
     first, second = (inline(figure(row, name, ".0f" if row[name] >= 100 else ".3g")) for row in (before, after))
-    ratio = "within noise" if overlap else f"{after[name] / before[name]:.2f}x"
+    has_intervals = any(row[f"{name}_low"] < row[f"{name}_high"] for row in (before, after))
+    ratio = "within noise" if overlap and has_intervals else f"{after[name] / before[name]:.2f}x"
     return f"{phase.capitalize()} goes from {first} to {second} tokens/s: {ratio}."

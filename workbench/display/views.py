@@ -19,7 +19,7 @@ def figure(row: Row, name: str, spec: str) -> Cell:
     if row.get(name) is None:
         return ""
     value, low, high = (format(row[name + end], spec) for end in ("", "_low", "_high"))
-    return value if row[f"{name}_low"] == row[f"{name}_high"] else (value, f"{low} to {high}")
+    return (value, f"{low} to {high}") if row[f"{name}_low"] < row[f"{name}_high"] else value
 
 
 def _quality_cells(row: Row) -> dict[str, Cell]:
@@ -59,10 +59,10 @@ def _method_note(rows: list[Row], stage: str) -> Note:
     )
 
 
-def frame(rows: list[Row]) -> DataFrame:
+def frame(rows: list[Row], columns: list[str] | None = None) -> DataFrame:
     from pandas import DataFrame
 
-    return DataFrame(rows)
+    return DataFrame(rows, columns=columns)
 
 
 @dataclass(repr=False)

@@ -93,10 +93,10 @@ def change(before: Outcome, after: Outcome) -> Change:
     needed, resolved = None, max(abs(interval.mean), (interval.high - interval.low) / 8, margin)
     if not math.isfinite(interval.mean):
         verdict = "worse"
-    elif p_value < 0.05:
-        verdict = "better" if (interval.mean > 0) == after.higher_is_better else "worse"
     elif -margin <= interval.low and interval.high <= margin:
         verdict = "same"
+    elif p_value < 0.05:
+        verdict = "better" if (interval.mean > 0) == after.higher_is_better else "worse"
     else:
         enough = max((_Z + _Z_POWER) ** 2 * variance / resolved**2, 2 * count)
         verdict, needed = TOO_FEW, int(float(f"{enough:.2g}"))

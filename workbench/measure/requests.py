@@ -57,7 +57,7 @@ class Writing:
         return len(self.tokens) < prompt.limit and not any(stop in text for stop in prompt.stops)
 
     def _sample(self, logits: Tensor) -> int:
-        best, tokens = logits.topk(min(self.prompt.top_k or len(logits), len(logits)))
+        best, tokens = logits.topk(self.prompt.top_k if 0 < self.prompt.top_k < len(logits) else len(logits))
         chances = (best / self.prompt.temperature).softmax(-1)
         chances = chances * (chances.cumsum(0) - chances < self.prompt.top_p)
         return int(tokens[chances.multinomial(1, generator=self.generator)])

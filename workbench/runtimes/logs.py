@@ -94,7 +94,7 @@ def parse_log(text: str) -> list[dict[str, Any]]:
         impossible = _impossible(run.seconds)
         seconds = {name: value for name, value in run.seconds.items() if name not in impossible}
         flags = [
-            f"A {name} time of {_spell(value)} is impossible, and is left out." for name, value in impossible.items()
+            f"The {name} time, {_spell(value)}, is impossible, and is left out." for name, value in impossible.items()
         ]
         rows.append(
             {
