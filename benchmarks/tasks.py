@@ -45,12 +45,13 @@ def ours(model: str, task: wb.Task, scratch: Path) -> tuple[float, np.ndarray]:
     began = time.perf_counter()
     found = wb.Study(model, store=scratch / "store").tasks(task)
     elapsed = time.perf_counter() - began
-    return elapsed, np.concatenate([*found.items().query(f"metric == {found.rows[0]['metric']!r}").loglikelihoods])
+    answers = found.items().query(f"metric == {found.rows[0]['metric']!r}").loglikelihoods
+    return elapsed, np.concatenate([[sum(each)] if task.parts()[0] == "wikitext" else each for each in answers])
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("name", help="hellaswag, arc_easy, piqa or lambada")
+    parser.add_argument("name", help="hellaswag, arc_easy, piqa, lambada or wikitext")
     parser.add_argument("file", help="its items in their original fields, as JSON lines")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M")
     parser.add_argument("--limit", type=int, default=100)
