@@ -4,7 +4,7 @@ import torch
 
 import workbench as wb
 from tests import tiny
-from workbench.targets.layers import packed_values
+from workbench.targets.lowering.layers import packed_values
 
 W4A8, INT8 = wb.PRESETS["int4-rtn"], wb.PRESETS["int8"]
 

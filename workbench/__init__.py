@@ -9,7 +9,7 @@ if TYPE_CHECKING:
     from workbench.data.text import Text
     from workbench.errors import UserError
     from workbench.export import Export
-    from workbench.formats import FP8, NF4, Int
+    from workbench.formats import FP8, NF4, Int, Static
     from workbench.functions import Function
     from workbench.logs import read_logs
     from workbench.options import AWQ, GPTQ, HQQ, PEFT, Nearest, OnlineHadamard, QLoRA, QuaRot, SmoothQuant, SpinQuant
@@ -35,6 +35,7 @@ __all__ = [
     "Recipe",
     "SmoothQuant",
     "SpinQuant",
+    "Static",
     "Study",
     "Task",
     "Text",
@@ -44,7 +45,7 @@ __all__ = [
 ]
 
 _HOMES = {"Text": "data.text", "UserError": "errors", "Export": "export", "Study": "study"}
-_HOMES |= {"FP8": "formats", "NF4": "formats", "Int": "formats", "PRESETS": "recipe", "Recipe": "recipe"}
+_HOMES |= dict.fromkeys(["FP8", "NF4", "Int", "Static"], "formats") | {"PRESETS": "recipe", "Recipe": "recipe"}
 _HOMES |= {"Task": "data.tasks", "Function": "functions", "bench": "benchmark", "read_logs": "logs"}
 
 

@@ -33,6 +33,7 @@ if TYPE_CHECKING:
 
     from workbench.methods.layers import FloatLayers
     from workbench.methods.stages import PreparedLayers
+    from workbench.methods.static import Ranges
     from workbench.methods.storage import StoredCodes
     from workbench.methods.training import Run
 
@@ -145,7 +146,7 @@ class Builder:
             fixed = rotation.model_dump(include={"matrices", "seed"}) if rotation else None
             return self._key("fixed", fixed, draft.rotations)
         formats = draft.describe(), self.recipe.rounding.method
-        return self._key("learned", self._training_key(rotation), draft.rotations, formats)
+        return self._key("learned", self._training_key(rotation), draft.rotations, formats, draft.tied, draft.hadamards)
 
     def rotations(self) -> Path:
         key, rotation = self._rotations_key(), self.recipe.rotation
@@ -166,14 +167,16 @@ class Builder:
         scaling = self.recipe.scaling
         scales = scaling and (scaling.model_dump(), self.draft.describe(), self._calibration.key)
         transform = self.recipe.transform and self.recipe.transform.model_dump()
-        return self._key(self._rotations_key(), scales, self.draft.hadamards, transform)
+        return self._key(self._rotations_key(), scales, self.draft.hadamards, transform, self.draft.tied)
 
     def _rotated(self, device: str) -> FloatLayers:
         from workbench.methods.rotation import Rotated
         from workbench.methods.storage import load_tensors
 
         source = self.source(device)
-        return Rotated(source, load_tensors(self.rotations(), device)) if self.draft.rotations else source
+        return (
+            Rotated(source, load_tensors(self.rotations(), device), self.draft.tied) if self.draft.rotations else source
+        )
 
     def scales(self) -> Path:
         def compute() -> tuple[dict[str, Tensor], None]:
@@ -362,9 +365,21 @@ class Builder:
 
     # The finished model
 
+    def _codes_key(self) -> str:
+        return self._key("merged", self._adapted_key(), self.pass_key()) if self.draft.merges else self._adapted_key()
+
     @property
     def key(self) -> str:
-        return self._key("merged", self._adapted_key(), self.pass_key()) if self.draft.merges else self._adapted_key()
+        if not (static := self.draft.static):
+            return self._codes_key()
+        return self._key(self._codes_key(), str(static), str(self.recipe.kv_cache), self.texts.for_ranges().key)
+
+    def _ranges(self) -> Ranges:
+        from workbench.methods.static import calibrate_ranges
+
+        tokens, description = self._tokens(self.texts.for_ranges()), f"{self.name}: calibrating ranges"
+        layers = self.layers("prepare")
+        return dict(self.store.json("ranges", self.key, partial(calibrate_ranges, layers, tokens, description)))
 
     def codes(self) -> StoredCodes:
         from workbench.methods.quantize import merge
@@ -372,7 +387,7 @@ class Builder:
 
         if not self.draft.merges:
             return self._backbone()
-        if not (job := self._stored_codes(self.key)).is_whole:
+        if not (job := self._stored_codes(self._codes_key())).is_whole:
             adapted = PreparedLayers(self.basis(), self.plan, self._backbone(), self.adapters(self.device))
             merge(adapted, job, self._tokens(), f"{self.name}: merging")
         return job
@@ -381,6 +396,10 @@ class Builder:
         from workbench.methods.stages import ConvertedLayers, PreparedLayers
 
         device, kind = device or self.device, PreparedLayers if stage == "prepare" else ConvertedLayers
+        if stage != "prepare" and self.draft.static:
+            from workbench.methods.static import StaticLayers
+
+            return StaticLayers(self.layers("prepare", device), self._ranges())
         codes = replace(self.codes(), device=device)
         kept = {name: each for name, each in self.adapters(device).items() if name[:-2] in self.plan.adapters}
         return kind(self.basis(device), self.plan, codes, kept)

@@ -16,6 +16,7 @@ from workbench.measure.statistics import by_window, mean_interval
 from workbench.model.checkpoint import encode_prompt
 from workbench.pipeline import Pipeline
 from workbench.progress import track
+from workbench.runtimes.launch import Runtime
 from workbench.store import digest, version_of
 from workbench.targets.folder import files_key, lowering_version
 
@@ -29,13 +30,13 @@ _PROMPTS, _PROMPT_TOKENS, _NEW_TOKENS = 3, 24, 24
 
 @dataclass
 class Diagnoser:
-    """`stage` comes after `against`. `folder` is the export, for the device stage."""
+    """`stage` comes after `against`. `runtime` has the export, for the device stage."""
 
     pipeline: Pipeline
     model: Builder
     stage: str
     against: str
-    folder: Path | None
+    runtime: Runtime | None
 
     def run(self, windows: int, context: int, prompts: list[str] | None) -> Diagnosis:
         layers, tokens = self._layers(windows), self._tokens(context)
@@ -58,7 +59,9 @@ class Diagnoser:
             + "Positions and tokens are from {} windows of {}, ".format(*tokens["windows"])
             + f"where the whole stage has KL {kl:.3g} (95% interval {low:.3g} to {high:.3g})."
             + " Layers are the file's weights in PyTorch's arithmetic. The rest is from the runtime."
-            * bool(self.folder)
+            * bool(self.runtime)
+            + " A layer's activations are its own input and output, each rounded to its static range."
+            * bool(self.model.draft.static)
         )
         return Diagnosis(
             rows=layers["layers"],
@@ -74,21 +77,26 @@ class Diagnoser:
         )
 
     def _stored(self, what: str, compute: Any, *inputs: Any) -> Any:
-        stages = [self.pipeline.engine(self.model, each, self.folder).key for each in (self.against, self.stage)]
+        stages = [self.pipeline.engine(self.model, each, self.runtime).key for each in (self.against, self.stage)]
         code = version_of(".diagnosis", ".probe", ".analysis.diagnosis", ".targets", ".scoring", ".measure")
         key = digest(what, self.model.key, stages, self.model.checkpoint.tokenizer_key, code, inputs)
         return self.pipeline.store.json("diagnoses", key, compute)
 
     def _after(self) -> tuple[FloatLayers, list[str]]:
         """The device stage's layers are the file's weights, read back."""
-        if not self.folder:
+        if not self.runtime:
             return self.model.layers(self.stage), []
-        from workbench.targets.readback import shipped_layers
+        from workbench.targets.lowering.readback import shipped_layers
 
-        store, folder, parts = self.pipeline.store, self.folder, self.model.plan.architecture.parts
+        store, folder, parts = self.pipeline.store, self.runtime.folder, self.model.plan.architecture.parts
 
         def read(out: Path) -> None:
-            job = "workbench.targets.readback:find_differences", self.model.layers("prepare", "cpu"), folder, out
+            job = (
+                "workbench.targets.lowering.readback:find_differences",
+                self.model.layers("prepare", "cpu"),
+                folder,
+                out,
+            )
             with closing(stream(*job)) as done:
                 list(track(done, f"{self.model.name}: reading the export", "block", len(parts)))
 
@@ -127,8 +135,8 @@ class Diagnoser:
 
             before = pipeline.layers(self.model, self.against)
             reference = Reference(before, hidden_states(before, tokens, f"{name}: running {self.against}"))
-            if self.folder:
-                scores = score_program(self.folder, reference, tokens, f"{name}: scoring device")
+            if self.runtime:
+                scores = score_program(self.runtime, reference, tokens, f"{name}: scoring device")
             else:
                 after = self.model.layers(self.stage)
                 hidden = hidden_states(after, tokens, f"{name}: running {self.stage}")
@@ -151,7 +159,7 @@ class Diagnoser:
             starts = openings if texts is None else [encode_prompt(tokenizer, text) for text in texts]
             prompts = [Prompt(tokens, min(_NEW_TOKENS, context // 2), ends) for tokens in starts]
             sides = [
-                pipeline.engine(self.model, each, self.folder).generate(prompts) for each in (self.against, self.stage)
+                pipeline.engine(self.model, each, self.runtime).generate(prompts) for each in (self.against, self.stage)
             ]
             found = []
             for index, pair in enumerate(zip(*sides, strict=True)):

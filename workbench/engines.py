@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterator
 from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -16,7 +15,7 @@ from workbench.errors import UserError
 from workbench.measure.requests import Prompt, Request
 from workbench.model.checkpoint import Checkpoint
 from workbench.progress import track
-from workbench.runtimes.launch import on_host
+from workbench.runtimes.launch import Runtime
 from workbench.store import Arrays, Store, digest, version_of
 
 if TYPE_CHECKING:
@@ -116,24 +115,17 @@ class StageEngine(Engine):
 
 @dataclass
 class ProgramEngine(Engine):
-    folder: Path
+    runtime: Runtime
 
     @property
     def _tokens_per_round(self) -> int:
         return _PROGRAM_TOKENS_PER_ROUND
 
     def _likelihoods(self, requests: list[Request]) -> Arrays:
-        with closing(on_host("likelihoods", self.folder, requests)) as answers:
-            logprob, greedy = np.array(list(track(answers, f"{self.name}: answering", "choice", len(requests)))).T
+        description = f"{self.name}: answering{self.runtime.expected_time(sum(len(r.inputs) for r in requests), 0)}"
+        with closing(self.runtime.run("likelihoods", requests)) as answers:
+            logprob, greedy = np.array(list(track(answers, description, "choice", len(requests)))).T
         return {"logprob": logprob, "greedy": greedy}
 
     def _generate(self, prompts: list[Prompt]) -> list[list[int]]:
-        return generate_on_host(self.folder, prompts, f"{self.name}: writing")
-
-
-def generate_on_host(folder: Path, prompts: list[Prompt], description: str) -> list[list[int]]:
-    written: list[list[int]] = [[] for _ in prompts]
-    with closing(on_host("generate", folder, prompts)) as tokens:
-        for index, token in track(tokens, description, "token", sum(prompt.limit for prompt in prompts)):
-            written[index].append(token)
-    return written
+        return self.runtime.generate(prompts, f"{self.name}: writing")

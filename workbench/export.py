@@ -1,19 +1,21 @@
 """An exported program, ready to profile and to talk to."""
 
+from collections import defaultdict
+from copy import copy
 from pathlib import Path
 from typing import Any
 
-from workbench.display.blocks import Block, Facts, View
+from workbench.display.blocks import Block, Facts, Table, View
 from workbench.display.profile import Profile
-from workbench.engines import generate_on_host
 from workbench.errors import UserError
 from workbench.measure.requests import Prompt
 from workbench.model.checkpoint import TOKENIZER_FILES, encode_prompt, load_tokenizer
-from workbench.runtimes.launch import runtime_key
+from workbench.runtimes.adb import Phone
+from workbench.runtimes.launch import Runtime, on_this_machine
+from workbench.runtimes.phone import on_phone
 from workbench.runtimes.profile import profile
 from workbench.store import Store, digest
-from workbench.targets import find_target
-from workbench.targets.folder import PROGRAM, WEIGHTS, files_key, read_manifest
+from workbench.targets.folder import PROGRAM, WEIGHTS, read_manifest
 
 
 class Export(View):
@@ -21,7 +23,20 @@ class Export(View):
 
     def __init__(self, folder: str | Path, *, store: str | Path | None = None) -> None:
         self.folder, self._store = Path(folder).expanduser().resolve(), Store(store)
+        self._phone: Phone | None = None
         read_manifest(self.folder)
+
+    def on(self, phone: Phone | None) -> "Export":
+        """The same files, to be run on a phone in place of this machine."""
+        moved = copy(self)
+        moved._phone = phone
+        return moved
+
+    @property
+    def _runtime(self) -> Runtime:
+        if self._phone:
+            return on_phone(self.folder, self._store, self._phone)
+        return on_this_machine(self.folder, self._store)
 
     @property
     def manifest(self) -> dict[str, Any]:
@@ -31,17 +46,15 @@ class Export(View):
     @property
     def mb(self) -> float:
         """The program and its weights, without the tokenizer."""
-        return sum((self.folder / name).stat().st_size for name in (PROGRAM, WEIGHTS)) / 1e6
+        return sum((self.folder / name).stat().st_size for name in {PROGRAM, WEIGHTS} & {*self.manifest["files"]}) / 1e6
 
     def _run_key(self, *parts: Any) -> str:
-        if missing := find_target(self.manifest["target"]).missing():
-            raise UserError(missing)
-        return digest(files_key(self.folder, self._store), self.manifest["eos_ids"], runtime_key(), parts)
+        return digest(self._runtime.key, parts)
 
     def profile(
         self, *, prompt_tokens: int | None = None, new_tokens: int | None = None, rounds: int = 5, again: bool = False
     ) -> Profile:
-        """Time the program on this machine. The store keeps the figures, and `again=True` measures afresh."""
+        """Time the program where it runs. The store keeps the figures, and `again=True` measures afresh."""
         context = self.manifest["context"]
         prompt_tokens = min(128, context // 2) if prompt_tokens is None else prompt_tokens
         new_tokens = min(64, context // 2) if new_tokens is None else new_tokens
@@ -51,17 +64,17 @@ class Export(View):
                 f"Use 2 rounds or more, and positive lengths that together fit the context of {context}."
             )
         work = (prompt_tokens, new_tokens, rounds)
-        measured = self._store.json("profiles", self._run_key(*work), lambda: profile(self.folder, *work), again=again)
+        measured = self._store.json(
+            "profiles", self._run_key(*work), lambda: profile(self._runtime, *work), again=again
+        )
         return Profile([self.row() | measured["speed"]], measured["events"])
 
     def generate(self, prompt: str, *, max_tokens: int = 128, chat: bool = True) -> str:
         """Continue a prompt greedily. It goes through the model's chat template, if there is one and `chat` is set."""
 
         def compute() -> str:
-            tokenizer = load_tokenizer(self.folder)
-            tokens = encode_prompt(tokenizer, prompt, chat)
-            (new,) = generate_on_host(self.folder, [Prompt(tokens, max_tokens, self.manifest["eos_ids"])], "Generating")
-            return str(tokenizer.decode(new[: max(max_tokens, 0)], skip_special_tokens=True))
+            tokens = encode_prompt(load_tokenizer(self.folder), prompt, chat)
+            return self._runtime.write(Prompt(tokens, max_tokens, self.manifest["eos_ids"]))
 
         files = [self._store.file_hash(self.folder / name) for name in TOKENIZER_FILES if (self.folder / name).exists()]
         return str(self._store.json("generations", self._run_key(files, prompt, max_tokens, chat), compute))
@@ -70,14 +83,25 @@ class Export(View):
         shared = {name: self.manifest[name] for name in ("model", "target", "context", "prefill", "calibration")}
         return {"recipe": self.manifest["name"], "mb": self.mb, **shared}
 
+    def not_delegated(self) -> list[dict[str, Any]]:
+        """Each operator that runs outside the backend: its calls in one forward pass, and the reason."""
+        why, counts = self._runtime.target.why_on_cpu, self.manifest["cpu_operators"]
+        return [{"operator": name.rpartition("::")[2], "calls": n, "why": why(name)} for name, n in counts.items()]
+
     def blocks(self) -> list[Block]:
-        manifest = self.manifest
-        operators = [f"{name.rpartition('::')[2]} ({count})" for name, count in manifest["cpu_operators"].items()]
+        manifest, by_reason = self.manifest, defaultdict(list)
+        for row in self.not_delegated():
+            by_reason[row["why"]].append(f"{row['operator']} ({row['calls']})")
         facts = {
             "Export": f"{manifest['model']}, {manifest['name']}, for {manifest['target']}: {self.mb:.1f} MB",
             "Lengths": f"context {manifest['context']}, prefill in chunks of {manifest['prefill']}",
             "Calibration": manifest["calibration"] or "none",
             "Files": ", ".join(manifest["files"]),
-            "Not delegated": ", ".join(operators),
         }
-        return [Facts(facts)]
+        if shards := manifest.get("blocks_by_shard"):
+            options = manifest["options"]
+            twice = manifest["prefill"] > 1 and not options["share_weights"]
+            facts["Chip"] = f"{options['soc']}; blocks by shard: {', '.join(map(str, shards))}"
+            facts["Chip"] += ". Prefill and decode each hold the weights; `share_weights` stores them once." * twice
+        table = [{"Not delegated (calls)": ", ".join(names), "Why": why} for why, names in by_reason.items()]
+        return [Facts(facts), Table(table, left=2)] if table else [Facts(facts | {"Not delegated": "nothing"})]

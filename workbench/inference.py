@@ -5,14 +5,16 @@ from dataclasses import dataclass, field
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from workbench.measure.metrics import score_targets
 from workbench.measure.requests import Prompt, Request, Writing, shared_length
 from workbench.methods.layers import FloatLayers
+from workbench.model.architecture import AttentionKind
 from workbench.model.caches import Branching, EndToEnd, KVCache
-from workbench.model.decoder import Block, Decoder, Embed, Head, Rope
+from workbench.model.decoder import Decoder, Rope
 from workbench.progress import progress_bar, track
+from workbench.recipe import EMBEDDING, HEAD
 from workbench.scoring import LOGITS_AT_ONCE
 from workbench.store import Arrays
 
@@ -58,7 +60,7 @@ def _grow(requests: list[Request]) -> Iterator[_Tree]:
 class _Batch:
     """Trees end to end, on their way through the model."""
 
-    def __init__(self, trees: list[_Tree], embed: Embed, device: str) -> None:
+    def __init__(self, trees: list[_Tree], embed: nn.Module, device: str) -> None:
         self.sizes = [len(tree.tokens) for tree in trees]
         self.positions = torch.tensor([each for tree in trees for each in tree.positions], device=device)
         self.ends = torch.tensor([each for tree in trees for each in tree.ends], device=device)
@@ -66,10 +68,10 @@ class _Batch:
         self.scored = [start + node for start, tree in zip(starts, trees, strict=True) for node in tree.scored]
         self.hidden = embed(torch.tensor([[each for tree in trees for each in tree.tokens]], device=device))
 
-    def run(self, block: Block) -> None:
+    def run(self, block: nn.Module, kind: AttentionKind) -> None:
         trees = zip(self.positions.split(self.sizes), self.ends.split(self.sizes), strict=True)
-        cache = EndToEnd([Branching(block.kind.window, *tree) for tree in trees], self.sizes)
-        self.hidden.copy_(block(self.hidden, cache, Rope.at(self.positions, block.kind)))
+        cache = EndToEnd([Branching(kind.window, *tree) for tree in trees], self.sizes)
+        self.hidden.copy_(block(self.hidden, cache, Rope.at(self.positions, kind)))
 
 
 @torch.no_grad()
@@ -81,15 +83,15 @@ def likelihoods(layers: FloatLayers, requests: list[Request], description: str) 
         if groups[-1] and sum(len(each.tokens) for each in [*groups[-1], tree]) > _BATCH_TOKENS:
             groups.append([])
         groups[-1].append(tree)
-    embed = Embed(architecture, layers)
+    embed = layers.part(EMBEDDING)
     batches = [_Batch(trees, embed, layers.device) for trees in groups]
     del embed
     for name in track(architecture.blocks, description, "block"):
-        block = Block(architecture, name, layers)
+        block = layers.part(name)
         for batch in batches:
-            batch.run(block)
+            batch.run(block, architecture.attention_of(name))
 
-    head, size = Head(architecture, layers), LOGITS_AT_ONCE // architecture.vocabulary
+    head, size = layers.part(HEAD), LOGITS_AT_ONCE // architecture.vocabulary
     hidden = torch.cat([batch.hidden[0, batch.scored] for batch in batches])
     targets = torch.tensor([token for request in requests for token in request.continuation], device=layers.device)
     slices = list(zip(hidden.split(size), targets.split(size), strict=True))
@@ -104,8 +106,8 @@ def generate(
     layers: FloatLayers, prompts: list[Prompt], decode: Callable[[list[int]], str], description: str
 ) -> list[list[int]]:
     """The new tokens for each prompt. Several are written at once, since a step costs about the same."""
-    decoder, writings = Decoder(layers.architecture, layers), [Writing(prompt, decode) for prompt in prompts]
-    blocks = [block for block in decoder.layers if isinstance(block, Block)]
+    decoder, writings = Decoder(layers), [Writing(prompt, decode) for prompt in prompts]
+    kinds = [layers.architecture.attention_of(name) for name in layers.architecture.blocks]
     waiting = writings[::-1]
     active: dict[Writing, list[KVCache]] = {}
 
@@ -115,8 +117,8 @@ def generate(
         spans = [caches[0].start + torch.arange(size) for caches, size in zip(active.values(), sizes, strict=True)]
         positions = torch.cat(spans).to(layers.device)
         x = decoder.embed(torch.tensor([[token for tokens in unread for token in tokens]], device=layers.device))
-        for block, caches in zip(blocks, zip(*active.values(), strict=True), strict=True):
-            x = block(x, EndToEnd(caches, sizes), Rope.at(positions, block.kind))
+        for block, kind, caches in zip(decoder.layers, kinds, zip(*active.values(), strict=True), strict=True):
+            x = block(x, EndToEnd(caches, sizes), Rope.at(positions, kind))
         return decoder.head(x[0, np.cumsum(sizes) - 1])
 
     with progress_bar(description, "token", sum(prompt.limit for prompt in prompts)) as bar:
@@ -124,9 +126,7 @@ def generate(
             room = _BATCH_TOKENS
             while waiting and len(active) < _PROMPTS_AT_ONCE and room > 0:
                 prompt = waiting[-1].prompt
-                active[waiting.pop()] = [
-                    KVCache(each.kind.window, len(prompt.tokens) + prompt.limit) for each in blocks
-                ]
+                active[waiting.pop()] = [KVCache(kind.window, len(prompt.tokens) + prompt.limit) for kind in kinds]
                 room -= len(prompt.tokens)
             for writing, logits in zip(list(active), step(), strict=True):
                 written = len(writing.tokens)

@@ -8,6 +8,7 @@ from __future__ import annotations
 import json
 from collections import defaultdict
 from contextlib import closing
+from dataclasses import asdict
 from functools import cached_property, partial
 from importlib import metadata
 from pathlib import Path
@@ -27,11 +28,11 @@ from workbench.model.plan import Plan
 from workbench.options import GPTQ
 from workbench.progress import track
 from workbench.recipe import RELEASED, Recipe
-from workbench.runtimes.launch import runtime_key
+from workbench.runtimes.launch import Runtime
 from workbench.saved import RECORD, SavedBuilder
 from workbench.store import Arrays, Store, digest, version_of
-from workbench.targets.folder import MANIFEST, MANIFEST_FORMAT, files_key, lowering_version, read_manifest
-from workbench.targets.xnnpack import XNNPACK, Lengths
+from workbench.targets.folder import MANIFEST, MANIFEST_FORMAT, lowering_version
+from workbench.targets.target import Lengths, Target
 from workbench.texts import Texts
 
 if TYPE_CHECKING:
@@ -142,27 +143,23 @@ class Pipeline:
 
         return self.store.arrays("scores", self._stage_key(model, stage), compute)
 
-    def device_scores(self, folder: Path, name: str, length: int) -> Arrays:
-        """The same, from the files in an export folder, over the first `length` tokens of each window."""
+    def device_scores(self, runtime: Runtime, name: str, windows: int, length: int) -> Arrays:
+        """The same, from the files in an export folder, over the first `length` tokens of the first windows."""
 
         def compute() -> Arrays:
             from workbench.scoring import score_program
 
-            return score_program(
-                folder, self._reference(), self.texts.evaluation.tokens[:, :length], f"{name}: scoring device"
-            )
+            tokens = self.texts.evaluation.tokens[:windows, :length]
+            return score_program(runtime, self._reference(), tokens, f"{name}: scoring device")
 
-        return self.store.arrays(
-            "scores", self._scores_key(files_key(folder, self.store), length, runtime_key()), compute
-        )
+        return self.store.arrays("scores", self._scores_key(runtime.key, windows, length), compute)
 
-    def engine(self, model: Builder | None, stage: str, folder: Path | None = None) -> Engine:
-        """With an export's folder, every stage gets that export's context, so that all read the same tokens."""
-        context = read_manifest(folder)["context"] if folder else self.checkpoint.architecture.max_context
+    def engine(self, model: Builder | None, stage: str, runtime: Runtime | None = None) -> Engine:
+        """With an export, every stage gets that export's context, so that all read the same tokens."""
+        context = runtime.context if runtime else self.checkpoint.architecture.max_context
         shared = context, self.checkpoint, self.store
-        if model and folder and stage == "device":
-            key = digest(files_key(folder, self.store), runtime_key())
-            return ProgramEngine(f"{model.name}, device", key, *shared, folder)
+        if model and runtime and stage == "device":
+            return ProgramEngine(f"{model.name}, device", runtime.key, *shared, runtime)
         self._check_stage(stage)
         code = version_of(".formats", ".model", ".methods", "torch", "torchao")
         if model is None or stage == "float" or model.draft.is_source:
@@ -188,8 +185,8 @@ class Pipeline:
                 exams.append(Exam(task, self.checkpoint, self.store))
         return exams
 
-    def export(self, model: Builder, target: XNNPACK, lengths: Lengths) -> Path:
-        """The export folder, in the store."""
+    def export(self, model: Builder, target: Target, lengths: Lengths, *extra: Any) -> Path:
+        """The export folder, in the store. `extra` goes to the target's `write_program`."""
         checkpoint, name = model.checkpoint, model.name
         manifest = {
             "format": MANIFEST_FORMAT,
@@ -199,6 +196,7 @@ class Pipeline:
             **model.origin(),
             "calibration": model.calibrated_on()[0],
             "target": target.name,
+            "options": asdict(target),
             "vocabulary": checkpoint.architecture.vocabulary,
             **lengths._asdict(),
             **checkpoint.special_tokens,
@@ -207,9 +205,16 @@ class Pipeline:
         }
 
         def write(folder: Path) -> None:
-            layers, parts = model.layers("prepare", "cpu"), len(checkpoint.architecture.parts)
-            steps = stream("workbench.targets.lowering:write_program", layers, self.store, lengths, manifest, folder)
-            with closing(steps):
+            from workbench.targets.lowering.job import Job
+
+            job = Job(model.layers("convert", "cpu"), lengths, checkpoint.special_tokens, self.store, program_key)
+            writer, parts = (
+                f"workbench.targets.lowering.{target.name}:write_program",
+                len(checkpoint.architecture.parts),
+            )
+            with closing(
+                stream(writer, job, target, folder, *extra, environment=target.environment(self.store))
+            ) as steps:
                 *_, layout = track(steps, f"{name}: exporting", "block", total=parts)
             size = sum(file.stat().st_size for file in folder.iterdir()) / 1e6
             if size > (model.recipe.max_mb or size):
@@ -218,8 +223,8 @@ class Pipeline:
             files = {"files": sorted(file.name for file in folder.iterdir())}
             (folder / MANIFEST).write_text(json.dumps(manifest | files | layout, indent=2) + "\n")
 
-        key = digest(model.key, manifest, checkpoint.tokenizer_key, lowering_version())
-        return self.store.folder("exports", key, write)
+        program_key = digest(model.key, target.name, asdict(target), target.toolchain(), lengths, lowering_version())
+        return self.store.folder("exports", digest(program_key, manifest, checkpoint.tokenizer_key, extra), write)
 
 
 def _resolve_device(device: str) -> str:

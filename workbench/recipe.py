@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal, NamedTuple
 from pydantic import BeforeValidator, Field, PlainSerializer, ValidationInfo, field_validator
 
 from workbench.errors import UserError, unknown
-from workbench.formats import FP8, Format, FormatOrFloat, Int, parse_format, spell_format
+from workbench.formats import FP8, Activations, Format, FormatOrFloat, Int, Static, parse_format, spell_format
 from workbench.functions import OFFERED, Function
 from workbench.options import (
     GPTQ,
@@ -20,6 +20,7 @@ from workbench.options import (
     Nearest,
     OnlineHadamard,
     QLoRA,
+    QuaRot,
     Rotation,
     Rounding,
     Scaling,
@@ -41,7 +42,7 @@ FormatOrAuto = Annotated[
 
 
 class Scheme(NamedTuple):
-    """The formats of one layer. None is float."""
+    """The formats of one layer. None is float. Static ranges belong to the whole graph, and to no layer."""
 
     weights: Format | None = None
     activations: Format | None = None
@@ -58,12 +59,12 @@ class Recipe(Value):
     """
 
     weights: FormatOrFloat = None
-    activations: FormatOrFloat = None
+    activations: Activations = None
     embedding: FormatOrAuto = "auto"
     head: FormatOrAuto = "auto"
     rounding: Rounding = Nearest()
     overrides: tuple[tuple[str, FormatOrFloat], ...] = ()
-    kv_cache: FormatOrFloat = None
+    kv_cache: Activations = None
     rotation: Rotation = None
     scaling: Scaling = None
     transform: Transform = None
@@ -76,13 +77,16 @@ class Recipe(Value):
 
     @field_validator("activations", "kv_cache")
     @classmethod
-    def _check_per_token(cls, value: Format | None, info: ValidationInfo) -> Format | None:
+    def _check_per_token(cls, value: Format | Static | None, info: ValidationInfo) -> Format | Static | None:
+        if isinstance(value, Static):
+            return value
         value = value.replace(symmetric=None) if isinstance(value, Int) and value.has_zero_point else value
         if info.field_name == "kv_cache" and value not in (None, Int(8), Int(4)):
-            raise UserError("The KV cache is quantized per token and head. Use Int(8) or Int(4).")
+            raise UserError("The KV cache is quantized per token and head. Use Int(8) or Int(4), or Static(8).")
         if value not in (None, Int(8), Int(4), FP8()):
             raise UserError(
-                "Activations are quantized per token, to asymmetric integers or to fp8. Use Int(8), Int(4) or FP8()."
+                "Activations are quantized per token, to asymmetric integers or to fp8. Use Int(8), Int(4) or FP8(). "
+                "For Qualcomm, use Static(16) or Static(8)."
             )
         return value
 
@@ -108,7 +112,9 @@ class Recipe(Value):
             weights = weights.replace(symmetric=None)  # one spelling, so that equal formats compare equal
         left_in_float = weights is None and (bool(overrides) or layer == HEAD)
         activations = Int(8) if layer == HEAD and self.activations == Int(4) else self.activations
-        return Scheme(weights, None if left_in_float or layer == EMBEDDING else activations)
+        if left_in_float or layer == EMBEDDING or isinstance(activations, Static):
+            return Scheme(weights)
+        return Scheme(weights, activations)
 
     @property
     def rounds_on_text(self) -> bool:
@@ -184,6 +190,7 @@ def matches(pattern: str, layer: str) -> bool:
 
 
 _INT4 = Recipe(weights=Int(4, group=32), activations=Int(8))
+_QUALCOMM = Recipe(weights=Int(8), activations=Static(16), rounding=HQQ(), rotation=QuaRot())
 PRESETS = {
     "float": Recipe(),
     "int8": Recipe(weights=Int(8), activations=Int(8)),
@@ -199,6 +206,10 @@ PRESETS = {
     "auto": _INT4.replace(
         rounding=GPTQ(refit=0.4, damping=0.02, loss_aware=True, windows=128), rotation=OnlineHadamard()
     ),
+    "8a8w": _QUALCOMM.replace(activations=Static(8)),
+    "16a8w": _QUALCOMM,
+    "16a4w": _QUALCOMM.replace(weights=Int(4), rounding=GPTQ()),
+    "16a4w-block64": _QUALCOMM.replace(weights=Int(4, group=64, two_level=True), rounding=GPTQ()),
 }
 
 RecipeLike = Recipe | str | Path | Mapping[str, Any]

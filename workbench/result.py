@@ -29,12 +29,12 @@ from workbench.model.plan import Plan
 from workbench.options import QLoRA
 from workbench.pipeline import Pipeline
 from workbench.recipe import Recipe, as_recipe
-from workbench.runtimes.launch import describe_host, describe_runtime
+from workbench.runtimes.launch import cannot_run
 from workbench.saved import SavedBuilder, check_savable, save_result
 from workbench.store import Arrays
 from workbench.targets import TARGETS, find_target
 from workbench.targets.folder import check_destination, copy_export
-from workbench.targets.xnnpack import XNNPACK, Lengths
+from workbench.targets.target import Lengths, Target
 
 if TYPE_CHECKING:
     from torch import nn
@@ -69,8 +69,16 @@ class Result(View):
         self._model.check_text()
         if not isinstance(stage, Export):
             return self._pipeline.scores(self._model, stage)
-        length = min(stage.manifest["context"], self._pipeline.texts.evaluation.tokens.shape[1])
-        return self._pipeline.device_scores(self._exported(stage).folder, self.name, length)
+        runtime = self._exported(stage)._runtime
+        return self._pipeline.device_scores(runtime, self.name, *self._extent(runtime.context, runtime.usual_tokens))
+
+    def _extent(self, context: int, tokens: int | None) -> tuple[int, int]:
+        """The windows, and the tokens of each, that hold `tokens` in all. Intervals need two windows."""
+        windows, length = self._pipeline.texts.evaluation.tokens.shape
+        if tokens is None:
+            return windows, min(context, length)
+        length = min(context, length, -(-tokens // 2))
+        return min(windows, -(-tokens // length)), length
 
     def module(self, stage: str = "convert") -> nn.Module:
         """The whole model at the float, prepare or convert stage: tokens [B, T] to logits [B, T, V]."""
@@ -78,7 +86,7 @@ class Result(View):
 
         from workbench.model.decoder import Decoder
 
-        decoder = Decoder(self.plan.architecture, self._pipeline.layers(self._model, stage))
+        decoder = Decoder(self._pipeline.layers(self._model, stage))
         for parameter in (*decoder.layers.parameters(), *decoder.head.parameters()):
             parameter.requires_grad_(type(parameter) is nn.Parameter)  # torchao's tensors take no gradient
         return decoder
@@ -142,19 +150,25 @@ class Result(View):
         if target in pipeline.stages:
             raise UserError(f"{target!r} is a stage, and not a target. Write stages=[{target!r}].")
         backend = self.check(target)[0] if isinstance(target, str) else None
-        exams, unavailable = pipeline.exams(as_tasks(tasks, limit, seed), [self._model]), backend and backend.missing()
-        folder = self._exported(target).folder if target and not unavailable else None
+        exams, unavailable = (
+            pipeline.exams(as_tasks(tasks, limit, seed), [self._model]),
+            backend and cannot_run(backend),
+        )
+        runtime = self._exported(target)._runtime if target and not unavailable else None
+        if runtime and (unavailable := runtime.missing()):
+            runtime = None
         entries: list[Entry] = []
         remarks = [f"The device stage is unavailable. {unavailable}"] if unavailable else []
-        for stage in (each for each in known if each in asked and (folder or each != "device")):
+        for stage in (each for each in known if each in asked and (runtime or each != "device")):
             try:
-                outcomes = take_all(exams, pipeline.engine(self._model, stage, folder))
+                outcomes = take_all(exams, pipeline.engine(self._model, stage, runtime))
             except NativeError as error:
                 if not entries:
                     raise
                 return _accuracy(entries, [], f"The device stage is at fault: the exported file does not run. {error}")
             entries.append(Entry(stage, {"recipe": self.name, "stage": stage}, outcomes))
-            remarks += [f"Device: {describe_runtime()} on {describe_host()}."] if stage == "device" else []
+            if runtime and stage == "device":
+                remarks.append("Device: {runtime} on {host}.".format(**runtime.describe()))
         if not entries:
             raise UserError(str(unavailable))
         return _accuracy(entries, remarks)
@@ -164,7 +178,7 @@ class Result(View):
         from workbench.harness import StageLM
 
         if isinstance(stage, Export):
-            return StageLM(self._pipeline.engine(self._model, "device", self._exported(stage).folder))
+            return StageLM(self._pipeline.engine(self._model, "device", self._exported(stage)._runtime))
         return StageLM(self._pipeline.engine(self._model, stage))
 
     def diagnose(
@@ -185,6 +199,8 @@ class Result(View):
             raise unknown("stage to diagnose:", name, [*stages[1:], *TARGETS])
         if against not in (earlier := stages if on_device else stages[: stages.index(name)]):
             raise unknown(f"stage before {name}:", against, earlier)
+        if on_device and (stage.manifest["target"] if isinstance(stage, Export) else stage) != "xnnpack":
+            raise UserError("Only XNNPACK's files can be read back by layer. Diagnose convert, and check with parity.")
         if windows < 2:
             raise UserError("A diagnosis needs 2 windows or more, for its intervals.")
         limit = self._model.draft.architecture.max_context
@@ -193,7 +209,7 @@ class Result(View):
         ).context
         self._model.check_text()
         export = self._exported(stage, context) if on_device else None
-        diagnoser = Diagnoser(self._pipeline, self._model, name, against, export.folder if export else None)
+        diagnoser = Diagnoser(self._pipeline, self._model, name, against, export._runtime if export else None)
         texts = None if prompts is None else [prompts] if isinstance(prompts, str) else list(prompts)
         return diagnoser.run(windows, context, texts)
 
@@ -228,7 +244,7 @@ class Result(View):
             "mb": mb,
             "bits_per_weight": mb * 8e6 / self.plan.parameters,
             "fine_tuned": self.plan.is_tuned and stage != "float",
-            "flow": "quantize_",
+            "flow": "pt2e" if self.plan.static else "quantize_",
             "emulated": any(isinstance(a, FP8) or a == Int(4) or (a and not isinstance(w, Int)) for w, a in schemes),
             "model": pipeline.checkpoint.label,
             "calibration": None if stage == "float" else self._model.calibrated_on()[0],
@@ -237,18 +253,26 @@ class Result(View):
             "window_tokens": length + 1,
         }
 
-    def check(self, target: str, *, context: int | None = None, prefill: int | None = None) -> tuple[XNNPACK, Lengths]:
+    def check(
+        self, target: str, *, context: int | None = None, prefill: int | None = None, **options: Any
+    ) -> tuple[Target, Lengths]:
         """Refuse, before any compute, a target or lengths that this recipe and model cannot have."""
-        backend = find_target(target)
+        backend = find_target(target).with_options(**options)
         if refusal := backend.refusal(self._model.draft):
             raise UserError(f"Recipe {self.name!r}: {refusal}")
-        return backend, Lengths.choose(self._model.draft.architecture.max_context, context, prefill)
+        return backend, backend.lengths(self._model.draft.architecture, context, prefill)
 
     def export(
-        self, target: str, out: str | Path | None = None, *, context: int | None = None, prefill: int | None = None
+        self,
+        target: str,
+        out: str | Path | None = None,
+        *,
+        context: int | None = None,
+        prefill: int | None = None,
+        **options: Any,
     ) -> Export:
-        """Write a program to the folder `out`. Without one, it stays in the store."""
-        backend, lengths = self.check(target, context=context, prefill=prefill)
+        """Write a program to the folder `out`. Without one, it stays in the store. `options` are the target's own."""
+        backend, lengths = self.check(target, context=context, prefill=prefill, **options)
         if missing := backend.missing():
             raise UserError(missing)
         destination = None if out is None else Path(out).expanduser()
@@ -259,32 +283,51 @@ class Result(View):
             copy_export(stored, destination)
         return Export(destination or stored, store=self._pipeline.store.root)
 
-    def parity(self, target: str | Export, *, context: int | None = None, prefill: int | None = None) -> Parity:
-        """Score float, prepare, convert and device on the same tokens. Pass an `Export` to check those very files."""
-        pipeline = self._pipeline
-        if isinstance(target, Export) and (context or prefill):
-            raise UserError("An export's context and prefill lengths are fixed. Leave them out, or name a target.")
-        name = target.manifest["target"] if isinstance(target, Export) else target
-        backend, lengths = self.check(name, context=context, prefill=prefill)
+    def parity(
+        self,
+        target: str | Export,
+        *,
+        context: int | None = None,
+        prefill: int | None = None,
+        tokens: int | None = None,
+        **options: Any,
+    ) -> Parity:
+        """Score float, prepare, convert and device on the same tokens. Pass an `Export` to check those very files.
+
+        That is all of the evaluation text, or its first `tokens`, which on an emulator are 256.
+        """
+        if tokens is not None and tokens < 32:
+            raise UserError(f"{tokens} tokens are too few to compare stages on. Use 32 or more.")
+        if isinstance(target, Export) and (context or prefill or any(options.values())):
+            raise UserError("An export's lengths and options are fixed. Leave them out, or name a target.")
+        export, unavailable, failed = None, None, False
+        if isinstance(target, str):
+            backend, (context, _) = self.check(target, context=context, prefill=prefill, **options)
+            unavailable = cannot_run(backend)
         self._model.check_text()
         if isinstance(target, Export):
-            self._check_origin(target)
-        limit = target.manifest["context"] if isinstance(target, Export) else lengths.context
-        length = min(limit, pipeline.texts.evaluation.tokens.shape[1])
+            export = self._exported(target)
+        elif not unavailable:
+            export = self.export(target, context=context, prefill=prefill, **options)
+        runtime = export and export._runtime
+        if runtime and not (unavailable := runtime.missing()):
+            tokens = tokens or runtime.usual_tokens
+        extent, pipeline = self._extent(runtime.context if runtime else int(context or 0), tokens), self._pipeline
 
-        scores = {stage: _first_tokens(self.scores(stage), length) for stage in pipeline.stages}
+        scores = {stage: _first_tokens(self.scores(stage), *extent) for stage in pipeline.stages}
         float_mb = self.plan.parameters * pipeline.checkpoint.float_bits / 8e6
         rows = [self._row(stage, scores[stage], float_mb if stage == "float" else self.mb) for stage in scores]
-        unavailable, failed = backend.missing(), False
-        if not unavailable:
-            export = target if isinstance(target, Export) else self.export(name, context=context, prefill=prefill)
+        if export and runtime and not unavailable:
             try:
-                scores["device"] = pipeline.device_scores(export.folder, self.name, length)
+                scores["device"] = pipeline.device_scores(runtime, self.name, *extent)
             except NativeError as error:
                 unavailable, failed = str(error), True
             else:
-                where = {"runtime": describe_runtime(), "host": describe_host()}
-                rows.append(self._row("device", scores["device"], export.mb) | where)
+                rows.append(
+                    self._row("device", scores["device"], export.mb)
+                    | runtime.describe()
+                    | {"caveat": runtime.target.caveat(self.plan)}
+                )
         if unavailable:
             rows.append(dict.fromkeys(rows[0]) | {"recipe": self.name, "stage": "device", "unavailable": unavailable})
 
@@ -324,6 +367,6 @@ def _accuracy(entries: list[Entry], remarks: list[str], *faults: str) -> Accurac
     return Accuracy(rows, items, [*faults, *sentences], "stage", remarks)
 
 
-def _first_tokens(scores: Arrays, length: int) -> Arrays:
+def _first_tokens(scores: Arrays, windows: int, length: int) -> Arrays:
     """Attention is causal, so these are the scores that shorter windows would have had."""
-    return {name: values[:, : length - 1 if name == "nll" else length] for name, values in scores.items()}
+    return {name: values[:windows, : length - 1 if name == "nll" else length] for name, values in scores.items()}

@@ -33,6 +33,8 @@ def check_savable(model: Builder, folder: Path) -> None:
     plan = model.draft
     if plan.released:
         raise UserError(f"{model.name!r} is a released checkpoint, so its own folder already is the result.")
+    if plan.static:
+        raise UserError("Static ranges belong to one graph, and cannot be saved apart from it. Export the result.")
     blocks = plan.shapes.keys() - {EMBEDDING, HEAD}
     if plan.recipe.transform and not all(plan.schemes[layer].weights for layer in blocks):
         raise UserError("Layers that were transformed and left in float cannot be saved. Quantize them, or export.")

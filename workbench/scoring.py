@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Iterator
 from contextlib import closing
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -11,10 +10,10 @@ from torch import Tensor
 
 from workbench.measure.metrics import score_windows
 from workbench.methods.layers import FloatLayers
-from workbench.model.decoder import Head
 from workbench.model.walk import final_hidden
 from workbench.progress import progress_bar, track
-from workbench.runtimes.launch import on_host
+from workbench.recipe import HEAD
+from workbench.runtimes.launch import DECODED_ON_EMULATOR, Runtime
 from workbench.store import Arrays
 
 LOGITS_AT_ONCE = 2**25
@@ -30,9 +29,7 @@ class Reference(NamedTuple):
 @torch.no_grad()
 def hidden_states(layers: FloatLayers, tokens: np.ndarray, description: str) -> np.ndarray:
     """What the head reads, [N, T, D]. Keeping this in place of logits is what keeps scoring small."""
-    return (
-        final_hidden(layers.architecture, layers, torch.from_numpy(tokens).to(layers.device), description).cpu().numpy()
-    )
+    return final_hidden(layers, torch.from_numpy(tokens).to(layers.device), description).cpu().numpy()
 
 
 @torch.no_grad()
@@ -43,17 +40,18 @@ def score_stage(
     tokens: np.ndarray,
     description: str,
 ) -> Arrays:
-    head = Head(layers.architecture, layers)
+    head = layers.part(HEAD)
     slices = torch.from_numpy(hidden).flatten(0, 1).split(LOGITS_AT_ONCE // layers.architecture.vocabulary)
     logits = (head(each.to(layers.device)) for each in track(slices, description, "batch"))
     return _score(logits, reference, tokens)
 
 
 @torch.no_grad()
-def score_program(folder: Path, reference: Reference | None, tokens: np.ndarray, description: str) -> Arrays:
+def score_program(runtime: Runtime, reference: Reference | None, tokens: np.ndarray, description: str) -> Arrays:
+    description += runtime.expected_time(tokens.size, DECODED_ON_EMULATOR * len(tokens))
     # Closing ends the child at once, even while a notebook holds on to an interrupt's traceback.
     with (
-        closing(on_host("stream_logits", folder, tokens)) as chunks,
+        closing(runtime.run("stream_logits", tokens)) as chunks,
         progress_bar(description, "token", tokens.size) as bar,
     ):
 
@@ -72,8 +70,8 @@ def _score(logits: Iterable[Tensor], reference: Reference | None, tokens: np.nda
             return
         source, done = reference.source, 0
         head, hidden = (
-            Head(source.architecture, source),
-            torch.from_numpy(reference.hidden[:, : tokens.shape[1]]).flatten(0, 1),
+            source.part(HEAD),
+            torch.from_numpy(reference.hidden[: len(tokens), : tokens.shape[1]]).flatten(0, 1),
         )
         for each in logits:
             yield each.to(source.device), head(hidden[done : (done := done + len(each))].to(source.device))

@@ -15,7 +15,7 @@ from workbench.options import GPTQ, QLoRA, SpinQuant
 from workbench.store import Store
 
 _MOST_OVERLAP = 0.25  # templates and boilerplate repeat, so some overlap is natural
-_VALIDATION_WINDOWS = 4
+_VALIDATION_WINDOWS, _RANGE_WINDOWS = 4, 8
 
 
 class Texts:
@@ -58,6 +58,9 @@ class Texts:
         rounding = plan.recipe.rounding
         return self.calibration(rounding.windows, rounding.seed) if isinstance(rounding, GPTQ) else self.calibration()
 
+    def for_ranges(self) -> Windows:
+        return self.calibration(_RANGE_WINDOWS)
+
     def for_distillation(self, plan: Plan, options: SpinQuant | QLoRA) -> tuple[Windows, Windows]:
         """Windows to train on and to validate on. Only the built-in corpus has a split for the second."""
         text, training = self.sources["calibration"], self.calibration(_windows_in(options))
@@ -86,6 +89,8 @@ class Texts:
         recipe, seen = plan.recipe, []
         if recipe.rounds_on_text or recipe.scaling or recipe.max_mb or plan.merges:
             seen.append(self.for_rounding(plan))
+        if plan.static:
+            seen.append(self.for_ranges())
         if plan.learns_rotation and isinstance(recipe.rotation, SpinQuant):
             seen += self.for_distillation(plan, recipe.rotation)
         if isinstance(recipe.adapter, QLoRA) and not recipe.adapter.data:

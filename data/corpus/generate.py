@@ -66,7 +66,7 @@ def continue_prompts(model: Decoder, prompts: list[list[int]], banned: list[int]
 
 def sample(folder: Path, seed: int) -> list[dict[str, str]]:
     checkpoint = Checkpoint(MODEL, Store())
-    tokenizer, model = checkpoint.tokenizer, Decoder(checkpoint.architecture, FloatLayers(checkpoint, "cpu"))
+    tokenizer, model = checkpoint.tokenizer, Decoder(FloatLayers(checkpoint, "cpu"))
     chosen, rows = openings(seed), []
     for start in range(0, len(chosen), BATCH):
         saved = folder / f"{seed}-{start}.json"

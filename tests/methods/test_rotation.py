@@ -32,7 +32,7 @@ def test_float_logits_are_those_of_transformers(family, widths, tmp_path):
         assert not rotated.weight("model.layers.1.self_attn.v_proj").allclose(
             oracle.model.layers[1].self_attn.v_proj.weight
         )
-        logits = Decoder(result.plan.architecture, rotated)(tokens)
+        logits = Decoder(rotated)(tokens)
         torch.testing.assert_close(logits, oracle(tokens).logits, atol=2e-4, rtol=0)
 
 

@@ -12,9 +12,9 @@ from tests import tiny
 from workbench.runtimes.host import Program
 from workbench.store import Store
 from workbench.targets.kernels import load_kernels
-from workbench.targets.lowering import part_weights
-from workbench.targets.pieces import build_piece, example_inputs
-from workbench.targets.xnnpack import Lengths
+from workbench.targets.lowering.layers import part_weights
+from workbench.targets.lowering.pieces import build_piece, example_inputs
+from workbench.targets.target import Lengths
 
 LENGTHS = Lengths(context=64, prefill=16)
 CHUNKS = [16, 1, 7, 2, 1, 16, 1]

@@ -13,6 +13,10 @@ if TYPE_CHECKING:
     from pandas import DataFrame
 
 Row = dict[str, Any]
+_FLOWS = {
+    "quantize_": "torchao's quantize_ flow",
+    "pt2e": "the PT2E flow: prepare has the rounded weights, and convert adds the static ranges",
+}
 
 
 def figure(row: Row, name: str, spec: str) -> Cell:
@@ -110,7 +114,8 @@ class Parity(Rows):
             for row in self.rows
         ]
         device = self.rows[-1]
-        where = device.get("unavailable") or f"{device['runtime']} on {device['host']}, through prefill and decode."
+        where = device.get("unavailable") or f"{device['runtime']} on {device['host']}, through {device['route']}."
+        where += f" {device['caveat']}" if device.get("caveat") else ""
         picture = Picture(self.plot, "KL at each stage", (7.5, 2.2))
-        method = _method_note(self.rows, f"{device['recipe']}, in torchao's quantize_ flow")
+        method = _method_note(self.rows, f"{device['recipe']}, in {_FLOWS[self.rows[0]['flow']]}")
         return [Lead(self.verdict), Table(table), *_if_kl(self.rows, picture), Note(f"Device: {where}"), method]

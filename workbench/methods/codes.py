@@ -9,6 +9,7 @@ from workbench.formats import FP8, NF4, Format, Int
 
 # A normal number in bf16 and fp32, so that all-zero groups neither divide by zero nor upset a runtime.
 SMALLEST_SCALE = 2.0**-60
+SCALE_STEPS = 16  # a two-level scale is a multiple of this fraction of the largest in its row
 # The normal distribution's quantiles (Dettmers et al., 2023), to the four decimals that torchao uses.
 NF4_LEVELS = torch.tensor(
     [-10000, -6962, -5251, -3949, -2844, -1848, -911, 0, 796, 1609, 2461, 3379, 4407, 5626, 7230, 10000]
@@ -66,9 +67,17 @@ def grouped(weight: Tensor, format: Format) -> Tensor:
 
 
 def storable(scales: Tensor, format: Format) -> Tensor:
-    """Scales on the format's own grid. Codes are chosen after this, so that export changes nothing."""
+    """Scales [..., groups, 1] on the format's grid. Codes are chosen after this, so that export changes nothing."""
     scales = scales.clamp(min=SMALLEST_SCALE)
-    return scales.bfloat16().float() if format.scale_bits == 16 else scales
+    scales = scales.bfloat16().float() if format.scale_bits == 16 else scales
+    if is_two_level(format):
+        unit = scales.amax(-2, keepdim=True) / SCALE_STEPS
+        return (scales / unit).round_().clamp_(min=1) * unit
+    return scales
+
+
+def is_two_level(format: Format) -> bool:
+    return isinstance(format, Int) and format.two_level
 
 
 def range_scales(groups: Tensor, format: Format) -> tuple[Tensor, Tensor | None]:

@@ -7,7 +7,16 @@ from torch import Tensor
 
 from workbench.errors import UserError
 from workbench.formats import Format
-from workbench.methods.codes import Codes, centred, grouped, nearest_levels, range_scales, storable
+from workbench.methods.codes import (
+    SCALE_STEPS,
+    Codes,
+    centred,
+    grouped,
+    is_two_level,
+    nearest_levels,
+    range_scales,
+    storable,
+)
 from workbench.methods.rounding import row_chunks
 from workbench.options import GPTQ
 
@@ -92,10 +101,19 @@ def _search_scales(weight: Tensor, format: Format, importance: Tensor) -> tuple[
         groups = grouped(rows, format)
         widest, zeros = range_scales(groups, format)
         candidates = storable(torch.stack([widest * factor for factor in _SHRINK_FACTORS]), format)
-        errors = []
-        for scales in candidates:
-            residual = centred(nearest_levels(groups, scales, zeros, format), zeros).mul_(scales).sub_(groups)
-            errors.append(residual.square_().mul_(weights).sum(-1, keepdim=True))
-        chosen.append(candidates.gather(0, torch.stack(errors).min(0, keepdim=True).indices)[0])
+        best = _least_error(candidates, groups, zeros, format, weights)
+        if is_two_level(format):  # the groups came from candidates with different units, and must share one
+            unit = best.amax(1, keepdim=True) / SCALE_STEPS
+            steps = torch.stack([(best / unit).floor().clamp(min=1), (best / unit).ceil()])
+            best = _least_error(steps * unit, groups, zeros, format, weights)
+        chosen.append(best)
         chosen_zeros += [] if zeros is None else [zeros]
     return torch.cat(chosen), torch.cat(chosen_zeros) if chosen_zeros else None
+
+
+def _least_error(candidates: Tensor, groups: Tensor, zeros: Tensor | None, format: Format, weights: Tensor) -> Tensor:
+    errors = []
+    for scales in candidates:
+        residual = centred(nearest_levels(groups, scales, zeros, format), zeros).mul_(scales).sub_(groups)
+        errors.append(residual.square_().mul_(weights).sum(-1, keepdim=True))
+    return candidates.gather(0, torch.stack(errors).min(0, keepdim=True).indices)[0]

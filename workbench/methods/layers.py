@@ -9,7 +9,7 @@ from workbench.methods.codes import round_activations
 from workbench.methods.hadamard import Hadamard
 from workbench.model.architecture import Site
 from workbench.model.checkpoint import Checkpoint
-from workbench.model.decoder import RMSNorm
+from workbench.model.decoder import RMSNorm, build_part
 
 
 def straight_through(x: Tensor, rounded: Tensor) -> Tensor:
@@ -101,6 +101,9 @@ class FloatLayers:
         if site == "head_input" and (bridge := self.bridge()) is not None:
             return Linear(bridge, None)
         return Hadamard(self.hadamards[site]) if site in self.hadamards else nn.Identity()
+
+    def part(self, name: str) -> nn.Module:
+        return build_part(self.architecture, name, self)
 
 
 class Derived(FloatLayers):

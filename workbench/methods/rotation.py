@@ -46,9 +46,9 @@ def _turn(x: Tensor, rotation: Tensor | None) -> Tensor:
 class Rotated(Derived):
     """R1 and R2, fused into the weights. R1 commutes only with a norm that has no gain, so it folds the gains in."""
 
-    def __init__(self, base: FloatLayers, rotations: Mapping[str, Tensor]) -> None:
+    def __init__(self, base: FloatLayers, rotations: Mapping[str, Tensor], tied: bool) -> None:
         super().__init__(base)
-        self.rotations, self.residual = rotations, rotations.get("R1")
+        self.rotations, self.residual, self.tied = rotations, rotations.get("R1"), tied
 
     def _of_output(self, name: str) -> Tensor | None:
         if name.endswith("v_proj"):
@@ -59,7 +59,7 @@ class Rotated(Derived):
         weight, norm = self.base.weight(name), self.architecture.input_norm(name)
         if name.endswith("o_proj"):
             weight = _turn(weight, self.rotations.get(f"{part_of(name)}.R2"))
-        elif name == EMBEDDING or (name == HEAD and self.architecture.tied):
+        elif name == EMBEDDING or (name == HEAD and self.tied):
             weight = _turn(weight, self.residual)
         elif norm and self.residual is not None:
             weight = (weight * self.base.gain(norm)) @ self.residual
@@ -76,7 +76,7 @@ class Rotated(Derived):
         return gain if self.residual is None or name.endswith(("q_norm", "k_norm")) else torch.ones_like(gain)
 
     def bridge(self) -> Tensor | None:
-        if self.residual is None or not self.architecture.tied:
+        if self.residual is None or not self.tied:
             return None
         return (self.residual.T * self.base.gain("model.norm")) @ self.residual
 

@@ -101,7 +101,7 @@ class _Sampled(Watched):
             if values is not None and "R2" in self.plan.rotations:
                 heads = values.unflatten(-1, (-1, self.architecture.head_dim))
                 fisher = gradient.reshape(heads.shape).square().sum(-1)
-                self.keep(f"{part_of(name)}.R2", self.plan.recipe.kv_cache, False, heads, fisher)
+                self.keep(f"{part_of(name)}.R2", self.plan.token_cache, False, heads, fisher)
 
         output.register_hook(at_output)
         if name.endswith(("q_proj", "o_proj", "gate_proj")):  # the first of those that share an input
@@ -136,13 +136,13 @@ def learn_rotations(
 ) -> tuple[dict[str, Tensor], Row]:
     starts = {name: each.to(source.device) for name, each in fixed_rotations(plan).items()}
     free = {name: torch.zeros_like(each) for name, each in starts.items()}
-    pools = _pools(Rotated(source, starts), plan, tokens, run)
+    pools = _pools(Rotated(source, starts, plan.tied), plan, tokens, run)
 
     def rotations() -> dict[str, Tensor]:
         return {name: start @ cayley(free[name]) for name, start in starts.items()}
 
     def model() -> FloatLayers:
-        return _Rounded(WithHadamards(Rotated(source, rotations()), plan.hadamards), plan)
+        return _Rounded(WithHadamards(Rotated(source, rotations(), plan.tied), plan.hadamards), plan)
 
     def loss(step: int) -> tuple[Tensor, float]:
         generator = torch.Generator().manual_seed(run.seed + step)

@@ -36,7 +36,7 @@ class CacheRounded(Derived):
         self.plan = plan
 
     def online(self, site: Site) -> nn.Module:
-        cache = self.plan.recipe.kv_cache
+        cache = self.plan.token_cache
         # The kernel that reads an int8 cache takes int8 queries.
         if cache and (site in ("keys", "values") or (site == "queries" and cache == Int(8))):
             return nn.Sequential(super().online(site), RoundTokens(cache))

@@ -48,7 +48,7 @@ class Objective:
     ) -> "Objective":
         """From batches of windows, [B, T]."""
         tokens = torch.cat([validation, *training]).to(source.device)
-        hidden = final_hidden(source.architecture, source, tokens, f"{name}: running the teacher")
+        hidden = final_hidden(source, tokens, f"{name}: running the teacher")
         sizes = [len(each) for each in (validation, *training)]
         first, *others = map(Batch, *(each.split(sizes) for each in (tokens, torch.ones_like(tokens).bool(), hidden)))
         return cls(source, others, [first])

@@ -56,6 +56,16 @@ class Architecture(Value):
     def attention_kind(self, block: str) -> int:
         return self.layer_kinds[int(block.rpartition(".")[2])]
 
+    def attention_of(self, block: str) -> AttentionKind:
+        return self.attention_kinds[self.attention_kind(block)]
+
+    def shape_at(self, site: Site) -> tuple[int, ...]:
+        """Of one sequence's activations, with -1 for the tokens."""
+        by_head = {"queries": self.heads, "keys": self.kv_heads, "values": self.kv_heads}
+        if site in by_head:
+            return 1, -1, by_head[site], self.head_dim
+        return 1, -1, self.mlp_width if site == "down_input" else self.width
+
     def matrices(self, part: str | None = None) -> dict[str, tuple[int, int]]:
         """The quantizable layers of one part or of all, with their shapes [out, in]."""
         if part is None:

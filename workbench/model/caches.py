@@ -44,12 +44,15 @@ class KVCache(NoCache):
         super().__init__(window)
         self.context = context
 
-    def attend(self, queries: Tensor, keys: Tensor, values: Tensor, scale: float) -> Tensor:
+    def remember(self, keys: Tensor, values: Tensor) -> None:
         batch, new, heads, size = keys.shape
         if self.start == 0:
             self.past = keys.new_empty(2, batch, heads, self.context, size).transpose(2, 3)
         self.past[:, :, self.start : self.start + new] = torch.stack([keys, values])
         self.start += new
+
+    def attend(self, queries: Tensor, keys: Tensor, values: Tensor, scale: float) -> Tensor:
+        self.remember(keys, values)
         return super().attend(queries, self.past[0, :, : self.start], self.past[1, :, : self.start], scale)
 
 
@@ -65,11 +68,12 @@ class Branching:
     def attend(self, queries: Tensor, keys: Tensor, values: Tensor, scale: float) -> Tensor:
         if self.positions[-1] == len(self.positions) - 1:  # no branches, so no need of a mask
             return NoCache(self.window).attend(queries, keys, values, scale)
-        order = torch.arange(len(self.positions), device=keys.device)
+        return _attend(queries, keys, values, scale, self.mask())
+
+    def mask(self) -> Tensor:
+        order = torch.arange(len(self.positions), device=self.positions.device)
         mask = visible(order, order, None) & (order[:, None] < self.ends)
-        if self.window:
-            mask &= visible(self.positions, self.positions, self.window)
-        return _attend(queries, keys, values, scale, mask)
+        return mask & visible(self.positions, self.positions, self.window) if self.window else mask
 
 
 class EndToEnd:

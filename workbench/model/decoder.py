@@ -27,6 +27,14 @@ class Layers(Protocol):
         ...
 
 
+class Parts(Protocol):
+    """Supplies whole parts, which take and give what `Embed`, `Block` and `Head` do."""
+
+    architecture: Architecture
+
+    def part(self, name: str) -> nn.Module: ...
+
+
 class RMSNorm(nn.Module):
     def __init__(self, gain: Tensor, eps: float) -> None:
         super().__init__()
@@ -101,7 +109,7 @@ class Step(NamedTuple):
 class Block(nn.Module):
     def __init__(self, architecture: Architecture, name: str, layers: Layers) -> None:
         super().__init__()
-        self.kind = architecture.attention_kinds[architecture.attention_kind(name)]
+        self.kind = architecture.attention_of(name)
         self.sandwich, self.residual_scale = architecture.sandwich_norms, architecture.residual_scale
         self.input_layernorm = layers.norm(f"{name}.input_layernorm")
         self.self_attn = Attention(architecture, f"{name}.self_attn", layers)
@@ -171,14 +179,20 @@ class Head(nn.Module):
         return scaled(self.lm_head(self.input(self.norm(x))), self.scale)
 
 
+def build_part(architecture: Architecture, name: str, layers: Layers) -> nn.Module:
+    if name in (EMBEDDING, HEAD):
+        return (Head if name == HEAD else Embed)(architecture, layers)
+    return Block(architecture, name, layers)
+
+
 class Decoder(nn.Module):
     """All the parts at once. Scoring and calibration build them one at a time instead."""
 
-    def __init__(self, architecture: Architecture, layers: Layers) -> None:
+    def __init__(self, parts: Parts) -> None:
         super().__init__()
-        self.embed = Embed(architecture, layers)
-        self.layers = nn.ModuleList(Block(architecture, name, layers) for name in architecture.blocks)
-        self.head = Head(architecture, layers)
+        self.embed = parts.part(EMBEDDING)
+        self.layers = nn.ModuleList(map(parts.part, parts.architecture.blocks))
+        self.head = parts.part(HEAD)
 
     def forward(self, tokens: Tensor, caches: list[Cache] | None = None) -> Tensor:
         x = self.embed(tokens)

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from workbench.errors import UserError
-from workbench.formats import NF4, Format, FormatOrFloat, Int, spell_format
+from workbench.formats import NF4, Format, FormatOrFloat, Int, Static, spell_format
 from workbench.model.architecture import Architecture, Site
 from workbench.model.peft import adapter_ranks
 from workbench.options import PEFT, Nearest, OnlineHadamard, QLoRA, QuaRot, SpinQuant
@@ -45,11 +45,31 @@ class Plan:
         self.shapes = architecture.matrices()
         self.schemes = {layer: (released or recipe).scheme(layer) for layer in self.shapes}
         self.schemes |= {layer: self.schemes[layer]._replace(weights=each) for layer, each in (chosen or {}).items()}
+        self.static = recipe.activations if isinstance(recipe.activations, Static) else None
+        self.token_cache = None if isinstance(recipe.kv_cache, Static) else recipe.kv_cache
+        self.tied = architecture.tied and not self.static  # a static graph stores its head apart in any case
         self._check_formats()
         self._check_methods()
         self.rotations, self.omitted_rotations = self._choose_rotations()
         self.hadamards = released.hadamards if released else self._hadamard_blocks()
         self.ranks = released.ranks if released else ranks or self._adapter_ranks()  # before any merging
+        self._check_static()
+
+    def _check_static(self) -> None:
+        recipe, static = self.recipe, self.static
+        if not static:
+            if isinstance(recipe.kv_cache, Static):
+                raise UserError("A static KV cache needs static activations. Use Static(16), or kv_cache=Int(8).")
+            return
+        if recipe.kv_cache not in (None, static, Static(8)):
+            raise UserError(f"Beside {static} activations the KV cache is the same, or Static(8). Use one of those.")
+        if recipe.max_mb:
+            raise UserError("`max_mb` mixes formats for XNNPACK. Beside static activations, use `overrides`.")
+        if self.adapters:
+            raise UserError("Static activations have no float path for adapters. Set `merge=True`.")
+        for layer, (weights, _) in self.schemes.items():
+            if not isinstance(weights, Int) and (weights or layer != EMBEDDING):
+                raise UserError(f"Static activations need integer weights, and {layer} has none. Give it int8.")
 
     def _check_formats(self) -> None:
         for pattern, _ in self.recipe.overrides:
@@ -117,7 +137,8 @@ class Plan:
         if is_online:
             widths |= {"embedding_output": a.width, "attention_input": a.width}
             widths |= {"mlp_input": a.width, "head_input": a.width}
-        blocks = {site: min(n & -n, _ONLINE_BLOCK) if is_online else n & -n for site, n in widths.items()}
+        is_dense = is_online or self.static  # these run as matrix products
+        blocks = {site: min(n & -n, _ONLINE_BLOCK) if is_dense else n & -n for site, n in widths.items()}
         return {site: block for site, block in blocks.items() if block > 1}
 
     def _adapter_ranks(self) -> dict[str, int]:
@@ -137,12 +158,12 @@ class Plan:
     @property
     def has_bridge(self) -> bool:
         """R1 cannot fold the final norm into a tied head, so a [D, D] matrix before the head applies it."""
-        return "R1" in self.rotations and self.architecture.tied
+        return "R1" in self.rotations and self.tied
 
     @property
     def shares_head(self) -> bool:
         """Whether the head is the embedding's own codes, stored once."""
-        return self.architecture.tied and self.schemes[EMBEDDING].weights == self.schemes[HEAD].weights
+        return self.tied and self.schemes[EMBEDDING].weights == self.schemes[HEAD].weights
 
     def own_codes(self, part: str) -> list[str]:
         """The layers of a part that have to be rounded."""
@@ -168,7 +189,7 @@ class Plan:
         readers = {"R1": ("q_proj", "k_proj", "v_proj", "gate_proj", "up_proj"), "R2": ("o_proj",)}
         turned = tuple(reader for name in self.rotations for reader in readers.get(name, ()))
         formats = [each for layer, scheme in self.schemes.items() if layer.endswith(turned) for each in scheme]
-        formats += [self.recipe.kv_cache] if "R2" in self.rotations else []
+        formats += [self.token_cache] if "R2" in self.rotations else []
         return any(isinstance(each, Int | NF4) for each in formats)
 
     @property
@@ -188,7 +209,7 @@ class Plan:
     def describe(self) -> dict[str, object]:
         """The formats, as JSON."""
         schemes = {layer: [spell_format(each) for each in scheme] for layer, scheme in self.schemes.items()}
-        return {"schemes": schemes, "kv_cache": spell_format(self.recipe.kv_cache)}
+        return {"schemes": schemes, "kv_cache": spell_format(self.token_cache)}
 
     @property
     def added_floats(self) -> int:

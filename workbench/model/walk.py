@@ -2,9 +2,9 @@
 
 from torch import Tensor
 
-from workbench.model.architecture import Architecture
-from workbench.model.decoder import Block, Embed, Layers
+from workbench.model.decoder import Parts
 from workbench.progress import track
+from workbench.recipe import EMBEDDING
 
 _BATCH_TOKENS = 2048
 
@@ -13,11 +13,11 @@ def batches(windows: Tensor) -> tuple[Tensor, ...]:
     return windows.split(max(1, _BATCH_TOKENS // windows.shape[1]))
 
 
-def final_hidden(architecture: Architecture, layers: Layers, tokens: Tensor, description: str) -> Tensor:
+def final_hidden(parts: Parts, tokens: Tensor, description: str) -> Tensor:
     """The input of the head, [N, T, D], for windows of tokens [N, T]."""
-    hidden = Embed(architecture, layers)(tokens)
-    for name in track(architecture.blocks, description, "block"):
-        block = Block(architecture, name, layers)
+    hidden = parts.part(EMBEDDING)(tokens)
+    for name in track(parts.architecture.blocks, description, "block"):
+        block = parts.part(name)
         for batch in batches(hidden):
             batch.copy_(block(batch))
     return hidden

@@ -1,22 +1,31 @@
-"""Start work in the host runtime, and say what that runtime is."""
+"""Where an export runs: what every runtime offers, and the one on this machine."""
+
+from __future__ import annotations
 
 import platform
+from abc import ABC, abstractmethod
 from collections.abc import Generator
+from contextlib import closing
+from dataclasses import dataclass
 from functools import cache
 from importlib import metadata
 from pathlib import Path
 from typing import Any
 
+from workbench.errors import UserError
 from workbench.isolation import stream
-from workbench.store import digest, version_of
+from workbench.measure.requests import Prompt
+from workbench.model.checkpoint import load_tokenizer
+from workbench.progress import track
+from workbench.store import Store, digest, version_of
+from workbench.targets import find_target
+from workbench.targets.folder import files_key, read_manifest
+from workbench.targets.target import Target
 
 # Attention calls torch's BLAS from the runtime's own threads. If that starts threads too, prefill slows down.
 HOST_ENVIRONMENT = {"OMP_NUM_THREADS": "1", "MKL_NUM_THREADS": "1"}
-
-
-def on_host(function: str, *arguments: Any) -> Generator[Any, None, None]:
-    """Run a generator of `host` in a child process."""
-    return stream(f"workbench.runtimes.host:{function}", *arguments, environment=HOST_ENVIRONMENT)
+DECODED_ON_EMULATOR = 2  # tokens at the end of each window
+_EMULATOR_SECONDS = 70, 2.2  # for a call and for each of its tokens, per 10^9 weights, on a 2024 server core
 
 
 @cache
@@ -27,9 +36,157 @@ def describe_host() -> str:
     return f"{processor or platform.processor()} ({platform.system()} {platform.machine()})".strip()
 
 
-def describe_runtime() -> str:
-    return f"ExecuTorch {metadata.version('executorch')} with XNNPACK"
+@dataclass
+class Runtime(ABC):
+    """An export, and the place that runs it."""
+
+    folder: Path
+    store: Store
+
+    @property
+    def manifest(self) -> dict[str, Any]:
+        """Read each time, since a later export can replace the folder's files."""
+        return read_manifest(self.folder)
+
+    @property
+    def target(self) -> Target:
+        return find_target(self.manifest["target"])
+
+    @property
+    def context(self) -> int:
+        return self.manifest["context"]
+
+    @property
+    def usual_tokens(self) -> int | None:
+        """How many tokens a parity check scores here, if not all of the text."""
+        return None
+
+    @property
+    def key(self) -> str:
+        """Stands for its results. Asking for it is the check that it can run."""
+        if missing := self.missing():
+            raise UserError(missing)
+        place = self.describe(), self.target.toolchain(), self.manifest["eos_ids"]
+        return digest(files_key(self.folder, self.store), place, version_of(".runtimes", ".measure"))
+
+    @abstractmethod
+    def missing(self) -> str | None:
+        """Why it cannot run, if that is so."""
+
+    @abstractmethod
+    def describe(self) -> dict[str, str]:
+        """The "runtime", the "host", and the "route" by which logits are obtained."""
+
+    @abstractmethod
+    def run(self, function: str, *arguments: Any) -> Generator[Any, None, None]:
+        """Run a generator of `feeding` on the program."""
+
+    @abstractmethod
+    def measure(self, prompt_tokens: int, new_tokens: int, rounds: int) -> Generator[dict[str, Any], None, None]:
+        """Yields the load time, each round's times, and then memory and a trace."""
+
+    def expected_time(self, tokens: int, decoded: int) -> str:
+        """For a progress bar, where the wait is long: of so many tokens in prefill and in decode."""
+        return ""
+
+    def generate(self, prompts: list[Prompt], description: str) -> list[list[int]]:
+        written: list[list[int]] = [[] for _ in prompts]
+        total = sum(prompt.limit for prompt in prompts)
+        description += self.expected_time(sum(len(prompt.tokens) for prompt in prompts), total)
+        with closing(self.run("generate", prompts)) as tokens:
+            for index, token in track(tokens, description, "token", total):
+                written[index].append(token)
+        return written
+
+    def write(self, prompt: Prompt) -> str:
+        (new,) = self.generate([prompt], "Generating")
+        return str(load_tokenizer(self.folder).decode(new[: max(prompt.limit, 0)], skip_special_tokens=True))
 
 
-def runtime_key() -> str:
-    return digest(describe_runtime(), describe_host(), version_of(".runtimes", ".measure"))
+@cache
+def _registered_backends() -> list[str]:
+    with closing(stream("workbench.runtimes.host:backends")) as names:
+        return list(names)
+
+
+def cannot_run(target: Target) -> str | None:
+    """Why this machine cannot run the target's programs, if that is so."""
+    if (missing := target.missing()) or not target.runs_on or target.delegate in _registered_backends():
+        return missing
+    return f"The ExecuTorch on this machine has no {target.title} runtime. {target.runs_on}"
+
+
+class Host(Runtime):
+    """ExecuTorch's runtime, in a child process."""
+
+    def missing(self) -> str | None:
+        return cannot_run(self.target)
+
+    def describe(self) -> dict[str, str]:
+        runtime = f"ExecuTorch {metadata.version('executorch')} with {self.target.title}"
+        route = "prefill and decode" if self.manifest["prefill"] > 1 else "decode"
+        return {"runtime": runtime, "host": describe_host(), "route": route}
+
+    def _stream(self, function: str, *arguments: Any) -> Generator[Any, None, None]:
+        environment = HOST_ENVIRONMENT | self.target.environment(self.store)
+        return stream(f"workbench.runtimes.{function}", *arguments, environment=environment)
+
+    def run(self, function: str, *arguments: Any) -> Generator[Any, None, None]:
+        return self._stream(f"feeding:{function}", _Opener("host:HostProgram", self.folder), *arguments)
+
+    def measure(self, prompt_tokens: int, new_tokens: int, rounds: int) -> Generator[dict[str, Any], None, None]:
+        return self._stream("host:measure", self.folder, prompt_tokens, new_tokens, rounds)
+
+
+class Emulator(Host):
+    """Qualcomm's x86 emulator of the HTP. It has the chip's arithmetic, and none of its speed."""
+
+    @property
+    def usual_tokens(self) -> int:
+        return 256
+
+    def missing(self) -> str | None:
+        if self.manifest["options"]["share_weights"]:
+            return "Qualcomm's emulator cannot load shared weights. Use a phone, or export without `share_weights`."
+        return super().missing()
+
+    def describe(self) -> dict[str, str]:
+        return super().describe() | {"runtime": f"Qualcomm's x86 HTP emulator for {self.manifest['options']['soc']}"}
+
+    def expected_time(self, tokens: int, decoded: int) -> str:
+        return f" (about {spell_seconds(emulator_seconds(self.manifest, tokens, decoded))} on the emulator)"
+
+    def run(self, function: str, *arguments: Any) -> Generator[Any, None, None]:
+        return self._stream(f"feeding:{function}", _Opener("emulator:EmulatedProgram", self.folder), *arguments)
+
+    def measure(self, prompt_tokens: int, new_tokens: int, rounds: int) -> Generator[dict[str, Any], None, None]:
+        raise UserError("The emulator's speed says nothing about a chip's. Profile on a phone, or read a runner's log.")
+
+
+def emulator_seconds(manifest: dict[str, Any], tokens: int, decoded: int) -> float:
+    per_call, per_token = _EMULATOR_SECONDS
+    calls = -(-tokens // manifest["prefill"])
+    return manifest["multiplies"] / 1e9 * ((calls + decoded) * per_call + calls * manifest["prefill"] * per_token)
+
+
+def spell_seconds(seconds: float) -> str:
+    if seconds < 100:
+        return f"{max(seconds, 1):.0f} s"
+    return f"{seconds / 60:.0f} min" if seconds < 6000 else f"{seconds / 3600:.1f} h"
+
+
+def on_this_machine(folder: Path, store: Store) -> Host:
+    return (Emulator if read_manifest(folder)["target"] == "qnn" else Host)(folder, store)
+
+
+@dataclass
+class _Opener:
+    """Names the program's class, so that only the child process imports it."""
+
+    kind: str
+    folder: Path
+
+    def __call__(self) -> Any:
+        from pkgutil import resolve_name
+
+        return resolve_name(f"workbench.runtimes.{self.kind}")(self.folder)

@@ -5,21 +5,19 @@ from bisect import bisect_right
 from collections import defaultdict
 from contextlib import closing
 from datetime import UTC, datetime
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from workbench.measure.statistics import mean_interval
 from workbench.progress import track
-from workbench.runtimes.launch import describe_host, describe_runtime, on_host
-from workbench.targets.folder import read_manifest
+from workbench.runtimes.launch import Runtime
 
 _DELEGATE_OVERHEAD = "delegate overhead"  # set-up, and operators too quick for XNNPACK's microsecond clock
 
 
-def profile(folder: Path, prompt_tokens: int, new_tokens: int, rounds: int) -> dict[str, Any]:
-    with closing(on_host("measure", folder, prompt_tokens, new_tokens, rounds)) as messages:
+def profile(runtime: Runtime, prompt_tokens: int, new_tokens: int, rounds: int) -> dict[str, Any]:
+    with closing(runtime.measure(prompt_tokens, new_tokens, rounds)) as messages:
         loaded, *timings, last = track(messages, "Profiling", "round", total=rounds + 2)
     seconds = {name: np.array([timing[name] for timing in timings]) for name in timings[0]}
     speed = (
@@ -30,13 +28,10 @@ def profile(folder: Path, prompt_tokens: int, new_tokens: int, rounds: int) -> d
         | {"fastest_decode_tok_s": new_tokens / float(seconds["decode_s"].min())}
         | {"peak_mb": last["peak_mb"], **loaded}
         | {"prompt_tokens": prompt_tokens, "new_tokens": new_tokens, "rounds": rounds}
-        | {
-            "runtime": describe_runtime(),
-            "host": describe_host(),
-            "measured": f"{datetime.now(UTC):%Y-%m-%d %H:%M} UTC",
-        }
+        | {name: runtime.describe()[name] for name in ("runtime", "host")}
+        | {"measured": f"{datetime.now(UTC):%Y-%m-%d %H:%M} UTC"}
     )
-    starts = read_manifest(folder)["first_instructions"]
+    starts = runtime.manifest.get("first_instructions", {"model": 0})
     events = [row for phase, calls in last["trace"].items() for row in _event_rows(phase, calls, starts)]
     return {"speed": speed, "events": events}
 

@@ -1,4 +1,4 @@
-"""Write an XNNPACK program. Runs in a child process.
+"""Write an XNNPACK program.
 
 Lowering is slow and most blocks are one graph, so each distinct piece is lowered once, with stand-in weights.
 """
@@ -13,23 +13,23 @@ from torch import Tensor
 
 from workbench.formats import spell_format
 from workbench.methods.codes import Codes, storable
-from workbench.methods.stages import PreparedLayers
 from workbench.model.architecture import Architecture
 from workbench.model.plan import Plan
 from workbench.recipe import EMBEDDING, HEAD
-from workbench.store import Store, digest
+from workbench.store import digest
 from workbench.targets.folder import PROGRAM, WEIGHTS, lowering_version
-from workbench.targets.internals import Constant, Linker, Template, save_template
 from workbench.targets.kernels import load_kernels
-from workbench.targets.layers import BRIDGE, Weights, fuse, packed_values
-from workbench.targets.pieces import Piece, build_piece, example_inputs
-from workbench.targets.xnnpack import Lengths
+from workbench.targets.lowering.job import Job
+from workbench.targets.lowering.layers import BRIDGE, Weights, fuse, packed_values, part_weights
+from workbench.targets.lowering.linking import Constant, Linker, Template, save_template
+from workbench.targets.lowering.pieces import Piece, build_piece, example_inputs
+from workbench.targets.lowering.programs import cpu_operators
+from workbench.targets.target import Lengths, Target
 
 
-def write_program(
-    layers: PreparedLayers, store: Store, lengths: Lengths, special_tokens: dict[str, Any], folder: Path
-) -> Iterator[dict[str, Any]]:
+def write_program(job: Job, target: Target, folder: Path) -> Iterator[dict[str, Any]]:
     """Yields after each part what the manifest says about the program so far."""
+    layers, store, lengths = job.layers, job.store, job.lengths
     plan, linker, load = layers.plan, Linker(), cache(Template.load)
     layout: dict[str, Any] = {"first_instructions": {}}
     for part in plan.architecture.parts:
@@ -38,25 +38,8 @@ def write_program(
         layout["first_instructions"][part] = linker.instruction_count
         linker.append(template, part_constants(part, part_weights(layers, part)))
         if part == HEAD:
-            linker.write(folder / PROGRAM, folder / WEIGHTS, _runner_metadata(plan, lengths, special_tokens))
-        yield layout | {"cpu_operators": linker.cpu_operators()}
-
-
-def part_weights(layers: PreparedLayers, part: str) -> Weights:
-    plan, architecture = layers.plan, layers.architecture
-    weights: dict[str, Tensor | Codes] = {}
-    for layer in architecture.matrices(part):
-        weights[f"{layer}.weight"] = layers.codes(layer) if plan.schemes[layer].weights else layers.weight(layer)
-        if layer in plan.adapters:
-            weights |= {name: layers.adapters[name] for name in (f"{layer}.A", f"{layer}.B")}
-    for name in architecture.vectors(part):
-        layer, _, role = name.rpartition(".")
-        vector = layers.gain(layer) if role == "weight" else layers.bias(layer)
-        assert vector is not None
-        weights[name] = vector
-    if part == HEAD and (bridge := layers.bridge()) is not None:
-        weights[BRIDGE] = bridge
-    return fuse(weights)
+            linker.write(folder / PROGRAM, folder / WEIGHTS, job.metadata())
+        yield layout | {"cpu_operators": cpu_operators(linker.plan)}
 
 
 def trace(piece: Piece, architecture: Architecture, lengths: Lengths) -> torch.export.ExportedProgram:
@@ -122,18 +105,3 @@ def part_constants(part: str, weights: Weights) -> dict[str, Constant]:
         else:
             constants[slot] = Constant.of(weight)
     return constants
-
-
-def _runner_metadata(plan: Plan, lengths: Lengths, special_tokens: dict[str, Any]) -> dict[str, list[int]]:
-    metadata: dict[str, list[int]] = {
-        "get_max_seq_len": [lengths.prefill],
-        "get_max_context_len": [lengths.context],
-        "get_vocab_size": [plan.architecture.vocabulary],
-        "get_n_layers": [len(plan.architecture.blocks)],
-        "get_eos_ids": special_tokens["eos_ids"],
-        "get_bos_id": [] if special_tokens["bos_id"] is None else [special_tokens["bos_id"]],
-        "enable_dynamic_shape": [True],
-        "use_kv_cache": [True],
-        "use_sdpa_with_kv_cache": [True],
-    }
-    return {name: values for name, values in metadata.items() if values}

@@ -1,4 +1,4 @@
-"""The decoder's layers as XNNPACK runs them: fused, and inside the delegate wherever it can take them."""
+"""The decoder's layers as exported programs run them: fused, and inside the delegate wherever it can take them."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -11,9 +11,10 @@ from workbench.formats import Int
 from workbench.methods.codes import Codes
 from workbench.methods.hadamard import hadamard_matrix
 from workbench.methods.layers import Adapted, Linear, Table
-from workbench.methods.stages import torchao_tensor
+from workbench.methods.stages import PreparedLayers, torchao_tensor
 from workbench.model.architecture import Site
 from workbench.model.plan import Plan
+from workbench.recipe import HEAD
 from workbench.targets.xnnpack import DENSE_HADAMARD
 
 Weights = Mapping[str, Tensor | Codes]  # by Hugging Face parameter name
@@ -57,14 +58,20 @@ class TanhGELU(nn.Module):
 
 
 class BlockHadamard(nn.Module):
-    def __init__(self, block: int, shape: tuple[int, ...]) -> None:
+    def __init__(self, block: int, shape: tuple[int, ...], has_kernel: bool) -> None:
         super().__init__()
-        self.block, self.shape = block, shape
-        self.matrix = nn.Buffer(hadamard_matrix(block).clone()) if block <= DENSE_HADAMARD else None
+        self.block, self.shape, self.inner = block, shape, min(block, DENSE_HADAMARD)
+        self.matrix = None if has_kernel and block > self.inner else nn.Buffer(hadamard_matrix(self.inner).clone())
+        is_split = self.matrix is not None and block > self.inner  # into a Kronecker product of two
+        self.outer = nn.Buffer(hadamard_matrix(block // self.inner).clone()) if is_split else None
 
     def forward(self, x: Tensor) -> Tensor:
-        runs = x.view(1, -1, self.block)
-        mixed = torch.ops.llama.fast_hadamard_transform(runs) if self.matrix is None else F.linear(runs, self.matrix)
+        if self.matrix is None:
+            return torch.ops.llama.fast_hadamard_transform(x.view(1, -1, self.block)).view(self.shape)
+        mixed = F.linear(x.view(1, -1, self.inner), self.matrix)
+        if self.outer is not None:
+            across = mixed.view(-1, len(self.outer), self.inner).transpose(1, 2).reshape(1, -1, len(self.outer))
+            mixed = F.linear(across, self.outer).view(-1, self.inner, len(self.outer)).transpose(1, 2).contiguous()
         return mixed.view(self.shape)
 
 
@@ -120,19 +127,40 @@ def fuse(weights: Weights) -> Weights:
     return result
 
 
+def part_weights(layers: PreparedLayers, part: str) -> Weights:
+    plan, architecture = layers.plan, layers.architecture
+    weights: dict[str, Tensor | Codes] = {}
+    for layer in architecture.matrices(part):
+        weights[f"{layer}.weight"] = layers.codes(layer) if plan.schemes[layer].weights else layers.weight(layer)
+        if layer in plan.adapters:
+            weights |= {name: layers.adapters[name] for name in (f"{layer}.A", f"{layer}.B")}
+    for name in architecture.vectors(part):
+        layer, _, role = name.rpartition(".")
+        vector = layers.gain(layer) if role == "weight" else layers.bias(layer)
+        assert vector is not None
+        weights[name] = vector
+    if part == HEAD and (bridge := layers.bridge()) is not None:
+        weights[BRIDGE] = bridge
+    return fuse(weights)
+
+
 class ExportLayers:
+    """XNNPACK's. Other backends change the parts that they need otherwise."""
+
+    has_hadamard_kernel = True
+
     def __init__(self, plan: Plan, weights: Weights) -> None:
         self.plan, self.architecture, self.weights = plan, plan.architecture, weights
         self._products = Products()
 
-    def _tensor(self, name: str) -> Tensor:
+    def tensor(self, name: str) -> Tensor:
         tensor = self.weights[name]
         assert isinstance(tensor, Tensor)
         return tensor
 
     def linear(self, name: str) -> nn.Module:
         if f"{name}.A" in self.weights:
-            return Adapted(self._base(name), self._tensor(f"{name}.A"), self._tensor(f"{name}.B"))
+            return Adapted(self._base(name), self.tensor(f"{name}.A"), self.tensor(f"{name}.B"))
         return self._base(name)
 
     def _base(self, name: str) -> nn.Module:
@@ -148,26 +176,27 @@ class ExportLayers:
 
     def _linear(self, name: str) -> nn.Module:
         weight = self.weights[f"{name}.weight"]
-        bias = self._tensor(f"{name}.bias") if f"{name}.bias" in self.weights else None
-        return Linear(torchao_tensor(weight, int8_activations=True) if isinstance(weight, Codes) else weight, bias)
+        bias = self.tensor(f"{name}.bias") if f"{name}.bias" in self.weights else None
+        return self.quantized(weight, bias) if isinstance(weight, Codes) else Linear(weight, bias)
+
+    def quantized(self, codes: Codes, bias: Tensor | None) -> nn.Module:
+        return Linear(torchao_tensor(codes, int8_activations=True), bias)
 
     def embedding(self, name: str) -> nn.Module:
         weight = self.weights[f"{name}.weight"]
         return QuantizedEmbedding(weight) if isinstance(weight, Codes) else Table(weight)
 
     def norm(self, name: str) -> nn.Module:
-        return DelegatedNorm(self._tensor(f"{name}.weight"), self.architecture.norm_eps)
+        return DelegatedNorm(self.tensor(f"{name}.weight"), self.architecture.norm_eps)
 
     def online(self, site: Site) -> nn.Module:
         a = self.architecture
         if site == "head_input" and BRIDGE in self.weights:
-            return Linear(self._tensor(BRIDGE), None)
+            return Linear(self.tensor(BRIDGE), None)
         if site not in self.plan.hadamards:
             return nn.Identity()
-        shapes = {
-            "queries": (1, -1, a.heads, a.head_dim),
-            "keys": (1, -1, a.kv_heads, a.head_dim),
-            "down_input": (1, -1, a.mlp_width),
-            "head_input": (1, a.width),
-        }
-        return BlockHadamard(self.plan.hadamards[site], shapes.get(site, (1, -1, a.width)))
+        return BlockHadamard(
+            self.plan.hadamards[site],
+            (1, a.width) if site == "head_input" else a.shape_at(site),
+            self.has_hadamard_kernel,
+        )

@@ -12,7 +12,7 @@ class FloatAttention(nn.Module):
         self.keys, self.values = nn.Buffer(torch.zeros(shape)), nn.Buffer(torch.zeros(shape))
 
     def forward(
-        self, queries: Tensor, keys: Tensor, values: Tensor, start: int, mask: Tensor | None, scale: float
+        self, queries: Tensor, keys: Tensor, values: Tensor, start: int, mask: Tensor | None, scale: float | None
     ) -> Tensor:
         llama = torch.ops.llama
         llama.update_cache(keys, self.keys, start)

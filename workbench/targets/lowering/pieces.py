@@ -10,9 +10,9 @@ from workbench.model.caches import visible
 from workbench.model.decoder import Block, Embed, Head, Rope
 from workbench.model.plan import Plan
 from workbench.recipe import EMBEDDING, HEAD
-from workbench.targets.attention import FloatAttention, Int8Attention, OneCall
-from workbench.targets.layers import ExportLayers, TanhGELU, Weights
-from workbench.targets.xnnpack import Lengths
+from workbench.targets.lowering.attention import FloatAttention, Int8Attention, OneCall
+from workbench.targets.lowering.layers import ExportLayers, TanhGELU, Weights
+from workbench.targets.target import Lengths
 
 
 class Piece(nn.Module):

@@ -1,4 +1,4 @@
-"""The only file that uses ExecuTorch's internals: its program schema, its serializers and its ETDump reader.
+"""Link an XNNPACK program from lowered pieces.
 
 A piece is lowered once, by the stock pipeline, and saved as a template whose constants are all looked up by key.
 Linking lays templates end to end in one method, and points each copy at its own weights.
@@ -7,8 +7,7 @@ Linking lays templates end to end in one method, and points each copy at its own
 import hashlib
 import json
 import re
-from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
@@ -28,7 +27,9 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 from torch.export import ExportedProgram
 
-_ALIGNMENT = 64
+from workbench.targets.lowering.job import Metadata
+from workbench.targets.lowering.programs import ALIGNMENT, allocate, new_method, write_methods
+
 _KEY = re.compile(rb"[0-9a-f]{64}")  # how an XNNPACK graph names its data
 
 
@@ -129,19 +130,13 @@ def _external(key: str) -> schema.ExtraTensorInfo:
     return schema.ExtraTensorInfo(fully_qualified_name=key, location=schema.TensorDataLocation.EXTERNAL)
 
 
-def _method(name: str, values: list[schema.EValue]) -> schema.ExecutionPlan:
-    outputs = list(range(len(values)))
-    chains = [schema.Chain([], [], [], None)]
-    return schema.ExecutionPlan(name, schema.ContainerMetadata("", ""), values, [], outputs, chains, [], [], [0])
-
-
 class Linker:
     """Builds `forward` from templates. Arena 1 is scratch that all pieces share; arena 2 holds what outlives one."""
 
     def __init__(self) -> None:
-        self.plan = _method("forward", [])
+        self.plan = new_method("forward", [])
         self.plan.non_const_buffer_sizes = [0, 0, 0]
-        self.graphs: list[schema.BackendDelegateInlineData] = []
+        self.graphs: list[bytes] = []
         self.buffers: list[bytes] = []
         self.buffer_of: dict[str, int] = {}  # by content, so that equal tensors are stored once
         self.entries: dict[str, DataEntry] = {}
@@ -195,23 +190,17 @@ class Linker:
             self._store(key, constant, TensorLayout(value.scalar_type, value.sizes, value.dim_order))
             return replace(value, extra_tensor_info=_external(key))
         if info and info.fully_qualified_name:  # a KV cache
-            return replace(value, extra_tensor_info=None, allocation_info=self._allocate(value))
+            return replace(value, extra_tensor_info=None, allocation_info=allocate(self.plan, value))
         # The sizes are those of the longest input, whether or not it was traced as a variable.
         return replace(value, shape_dynamism=schema.TensorShapeDynamism.DYNAMIC_BOUND)
 
     def _write(self, name: str, index: int) -> None:
         """Give a piece's output its memory. A name that is written again alternates between two places."""
         tensor = self.plan.values[index].val
-        tensor.allocation_info = self.spare.pop(name, None) or self._allocate(tensor)
+        tensor.allocation_info = self.spare.pop(name, None) or allocate(self.plan, tensor)
         if name in self.signals:
             self.spare[name] = self.plan.values[self.signals[name]].val.allocation_info
         self.signals[name] = index
-
-    def _allocate(self, tensor: schema.Tensor) -> schema.AllocationDetails:
-        size = torch.Size(tensor.sizes).numel() * get_scalar_type(tensor.scalar_type).itemsize
-        offset = self.plan.non_const_buffer_sizes[2]
-        self.plan.non_const_buffer_sizes[2] += -(-size // _ALIGNMENT) * _ALIGNMENT
-        return schema.AllocationDetails(2, offset & 0xFFFFFFFF, offset >> 32)
 
     def _add_delegate(self, delegate: schema.BackendDelegate, graph: bytes, constants: Mapping[str, Constant]) -> int:
         def rename(match: re.Match[bytes]) -> bytes:
@@ -221,7 +210,7 @@ class Linker:
             return constant.key.encode()  # of the same length, so the graph's offsets hold
 
         reference = schema.BackendDelegateDataReference(schema.DataLocation.INLINE, len(self.graphs))
-        self.graphs.append(schema.BackendDelegateInlineData(_KEY.sub(rename, graph)))
+        self.graphs.append(_KEY.sub(rename, graph))
         self.plan.delegates.append(replace(delegate, processed=reference, compile_specs=[]))
         return len(self.plan.delegates) - 1
 
@@ -229,25 +218,10 @@ class Linker:
         if constant.content not in self.buffer_of:
             self.buffer_of[constant.content] = len(self.buffers)
             self.buffers.append(constant.data)
-        self.entries[key] = DataEntry(self.buffer_of[constant.content], _ALIGNMENT, layout)
+        self.entries[key] = DataEntry(self.buffer_of[constant.content], ALIGNMENT, layout)
 
-    def cpu_operators(self) -> dict[str, int]:
-        """How many calls each operator outside the delegate gets in one forward pass."""
-        calls = [instruction.instr_args for instruction in self.plan.chains[0].instructions]
-        return dict(
-            Counter(self.plan.operators[call.op_index].name for call in calls if isinstance(call, schema.KernelCall))
-        )
-
-    def write(self, program_file: Path, weights_file: Path, metadata: Mapping[str, list[int] | list[bool]]) -> None:
-        """`metadata` becomes the constant methods that a runner reads."""
-        methods = [
-            _method(name, [schema.EValue(schema.Bool(v) if isinstance(v, bool) else schema.Int(v)) for v in values])
-            for name, values in metadata.items()
-        ]
-        no_constants = schema.SubsegmentOffsets(0, [])
-        program = schema.Program(0, [self.plan, *methods], [schema.Buffer(b"")], self.graphs, [], no_constants)
-        with program_file.open("wb") as file:
-            serialize_pte_binary(PTEFile(program), extract_delegate_segments=True).write_to_file(file)
+    def write(self, program_file: Path, weights_file: Path, metadata: Metadata) -> None:
+        write_methods(program_file, [self.plan], self.graphs, metadata)
         with weights_file.open("wb") as file:
             FlatTensorSerializer().serialize(DataPayload(self.buffers, self.entries)).write_to_file(file)
 
@@ -266,30 +240,3 @@ class WeightsFile:
         keys += [_laid_out(constant, list(sizes), scalar_type) for sizes, scalar_type in self.layouts]
         entries = [self.payload.named_data[key] for key in keys if key in self.payload.named_data]
         return bytes(self.payload.buffers[entries[0].buffer_index]) if entries else None
-
-
-def thread_count() -> int:
-    from executorch.extension.pybindings.portable_lib import _threadpool_get_thread_count
-
-    return _threadpool_get_thread_count()
-
-
-class TraceEvent(NamedTuple):
-    name: str
-    instruction: int
-    in_delegate: bool
-    start_ns: int
-    end_ns: int
-
-
-def read_etdump(path: Path) -> Iterator[list[TraceEvent]]:
-    """The events of each call. ExecuTorch's Inspector does not say which instruction an event belongs to."""
-    from executorch.devtools.etdump.serialize import deserialize_from_etdump_flatcc
-
-    for run in deserialize_from_etdump_flatcc(path.read_bytes()).run_data:
-        events = [event.profile_event for event in run.events or [] if event.profile_event]
-        if run.name == "Execute":
-            yield [
-                TraceEvent(e.name or e.delegate_debug_id_str, e.instruction_id, not e.name, e.start_time, e.end_time)
-                for e in events
-            ]

@@ -13,13 +13,13 @@ from workbench.methods.layers import Derived, FloatLayers
 from workbench.methods.stages import ConvertedLayers, PreparedLayers
 from workbench.methods.storage import load_tensors, save_tensors
 from workbench.targets.folder import WEIGHTS
-from workbench.targets.layers import BRIDGE, FUSED, packed_values, unpacked_values
+from workbench.targets.lowering.layers import BRIDGE, FUSED, packed_values, part_weights, unpacked_values
 
 
 def find_differences(layers: PreparedLayers, folder: Path, out: Path) -> Iterator[str]:
     """Save to `out` each tensor that the export holds differently from `layers`. Yields after each part."""
-    from workbench.targets.internals import WeightsFile
-    from workbench.targets.lowering import part_constants, part_weights, stored_scales
+    from workbench.targets.lowering.linking import WeightsFile
+    from workbench.targets.lowering.xnnpack import part_constants, stored_scales
 
     try:
         file = WeightsFile(folder / WEIGHTS)

@@ -1,0 +1,105 @@
+"""Logits, likelihoods and text from any program that can be fed tokens."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from functools import cache, partial
+from itertools import chain
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from workbench.errors import UserError
+from workbench.measure.metrics import score_targets
+from workbench.measure.requests import Prompt, Request, Writing, shared_length
+from workbench.model.checkpoint import load_tokenizer
+from workbench.targets.folder import read_manifest
+
+
+class Program(ABC):
+    """`start` is the position of the first token. Whatever was fed before that position stays in the cache."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder, self.manifest = folder, (manifest := read_manifest(folder))
+        self.context, self.prefill, self.vocabulary = manifest["context"], manifest["prefill"], manifest["vocabulary"]
+
+    @abstractmethod
+    def _call(self, tokens: Sequence[int], start: int) -> Tensor:
+        """Logits [T, V] for up to `prefill` tokens, or only for the last of them."""
+
+    def _calls(self, tokens: Sequence[int], start: int) -> Iterator[Tensor]:
+        if start + len(tokens) > self.context:
+            raise UserError(
+                f"The context is full: {start + len(tokens)} tokens do not fit in {self.context}. "
+                "Shorten the text, or export with a larger context."
+            )
+        for offset in range(0, len(tokens), self.prefill):
+            yield self._call(tokens[offset : offset + self.prefill], start + offset)
+
+    def feed(self, tokens: Sequence[int], start: int) -> Tensor:
+        """The logits [V] after the last token."""
+        for logits in self._calls(tokens, start):
+            last = logits[-1]
+        return last
+
+    def each(self, tokens: Sequence[int], start: int) -> Iterator[Tensor]:
+        """The logits [V] after every token."""
+        return (self.feed([token], position) for position, token in enumerate(tokens, start))
+
+    def window(self, tokens: Sequence[int]) -> Iterator[Tensor]:
+        """Logits for every position, a chunk [T, V] at a time, through both prefill and decode.
+
+        Prefill gives logits for its last token only. So a chunk is decoded token by token up to there, and then
+        prefilled whole, which overwrites its part of the cache: later tokens are decoded on top of prefill, as in use.
+        """
+        size = min(max(self.prefill, 32), len(tokens) // 2)
+        for start in range(0, len(tokens), size):
+            chunk = tokens[start : start + size]
+            logits = torch.empty(len(chunk), self.vocabulary)
+            decoded = chunk if self.prefill == 1 else chunk[:-1]
+            for offset, row in enumerate(self.each(decoded, start)):
+                logits[offset] = row
+            if self.prefill > 1:
+                logits[-1] = self.feed(chunk, start)
+            yield logits
+
+
+Opener = Callable[[], Program]
+
+
+def stream_logits(open_program: Opener, windows: np.ndarray) -> Iterator[np.ndarray]:
+    program = open_program()
+    for window in windows.tolist():
+        yield from (chunk.numpy() for chunk in program.window(window))
+
+
+def likelihoods(open_program: Opener, requests: list[Request]) -> Iterator[tuple[float, float]]:
+    """Each continuation's log-probability, and 1 if it is the greedy one. What the cache already holds is reused."""
+    program, previous = open_program(), Request([], [])
+    for request in requests:
+        context, continuation = request
+        if context != previous.context:
+            start = min(shared_length(previous.inputs, context), len(context) - 1)
+            first = program.feed(context[start:], start).clone()
+        later = program.each(continuation[:-1], len(context))
+        steps = zip(chain([first], later), torch.tensor(continuation).split(1), strict=True)
+        logprobs, greedy = torch.cat([score_targets(logits[None], target) for logits, target in steps], 1)
+        yield float(logprobs.double().sum()), float(greedy.min())
+        previous = request
+
+
+def generate(open_program: Opener, prompts: list[Prompt]) -> Iterator[tuple[int, int]]:
+    """Each prompt's number with each of its new tokens. Writing also stops at the end of the context."""
+    program, held = open_program(), list[int]()
+    tokenizer = cache(partial(load_tokenizer, program.folder))
+    for index, prompt in enumerate(prompts):
+        writing = Writing(prompt, lambda tokens: tokenizer().decode(tokens))
+        start = min(shared_length(held, prompt.tokens), len(prompt.tokens) - 1)
+        logits, held = program.feed(prompt.tokens[start:], start), prompt.tokens
+        for written, position in enumerate(range(len(held), program.context + 1)):
+            goes_on = writing.step(logits)
+            yield from ((index, token) for token in writing.tokens[written:])
+            if not goes_on or position == program.context:
+                break
+            logits = program.feed(writing.tokens[-1:], position)

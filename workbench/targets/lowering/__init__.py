@@ -1,0 +1,1 @@
+"""From layers to a program. Everything here runs in a child process."""

@@ -1,0 +1,122 @@
+"""Write a program for Qualcomm's runner: static shapes, the cache as inputs and outputs, and a delegate per shard."""
+
+import json
+import math
+from collections.abc import Iterator, Mapping
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import fx
+
+from workbench.methods.graphs import Product, trace_part
+from workbench.methods.stages import PreparedLayers
+from workbench.methods.static import StaticLayers
+from workbench.model.architecture import Architecture, part_of
+from workbench.model.decoder import Rope
+from workbench.recipe import EMBEDDING, HEAD
+from workbench.store import digest
+from workbench.targets.folder import PROGRAM
+from workbench.targets.lowering.htp_compiler import Method, compile_methods, compile_options
+from workbench.targets.lowering.htp_graph import Encoding, Graph, Value, encoding_of
+from workbench.targets.lowering.job import Job
+from workbench.targets.lowering.programs import chain, write_methods
+from workbench.targets.qnn import QNN
+
+Parts = Mapping[str, tuple[fx.GraphModule, Mapping[str, Product]]]
+_BINARY, _SIGNATURES = "context.bin", "signatures.json"
+
+
+def write_program(job: Job, target: QNN, folder: Path, only_first: bool = False) -> Iterator[dict[str, Any]]:
+    """Each shard is compiled apart and kept in the store, so memory follows one shard and a stopped export resumes."""
+    plan, (context, prefill) = job.layers.plan, job.lengths
+    options = compile_options(target, in_fp16=not plan.static)
+    methods = {"kv_forward": 1} | ({"prefill_forward": prefill} if prefill > 1 else {})
+
+    def compile_shard(parts: list[str], out: Path) -> None:
+        graphs = {part: _graph_of(job.layers, part) for part in parts}
+        built = {name: _build(plan.architecture, graphs, tokens, context) for name, tokens in methods.items()}
+        del graphs
+        (out / _BINARY).write_bytes(compile_methods(built, options))
+        signatures = {name: [*map(_describe, (each.reads, each.writes))] for name, each in built.items()}
+        (out / _SIGNATURES).write_text(json.dumps(signatures))
+
+    shards = []
+    for parts in target.split(plan)[: 1 if only_first else None]:
+        stored = job.store.folder("shards", digest(job.key, parts), partial(compile_shard, parts))
+        shards.append((stored / _BINARY, json.loads((stored / _SIGNATURES).read_text())))
+        yield from [{}] * len(parts)
+
+    tensors = {k: v for _, signatures in shards for side in signatures["kv_forward"] for k, v in side.items()}
+    blocks = [block for block in plan.architecture.blocks if f"keys {block}" in tensors]
+    caches = [f"{role} {block}" for role in ("keys", "values") for block in blocks]
+    inputs = ["tokens", "mask", *(["window_mask"] if "window_mask" in tensors else []), "positions", *caches]
+    outputs = ["logits" if "logits" in tensors else f"hidden {blocks[-1]}", *(f"new {name}" for name in caches)]
+    window = next((kind.window for kind in plan.architecture.attention_kinds if kind.window), context)
+    metadata = job.metadata() | {"get_sliding_window": [window], "get_max_seq_len": [context]}
+    if encoding := tensors[outputs[0]]["encoding"]:
+        metadata |= {"get_logits_scale": [encoding[0]], "get_logits_zero_point": [encoding[1]]}
+    plans = [
+        chain(name, target.delegate, options, [each[name] for _, each in shards], inputs, outputs) for name in methods
+    ]
+    write_methods(folder / PROGRAM, plans, [binary.read_bytes() for binary, _ in shards], metadata)
+    lowered = [layer for layer in plan.shapes if part_of(layer) in blocks or (layer == HEAD and "logits" in tensors)]
+    yield {
+        "cpu_operators": {},
+        "inputs": {name: (tensors.get(name) or tensors["window_mask"])["dtype"] for name in inputs},
+        "multiplies": sum(math.prod(plan.shapes[layer]) for layer in lowered),
+        "output_encoding": encoding,
+        "window": window,
+        "blocks_by_shard": [len(set(parts) - {EMBEDDING, HEAD}) for parts in target.split(plan)],
+    }
+
+
+def _graph_of(layers: PreparedLayers, part: str) -> tuple[fx.GraphModule, dict[str, Product]]:
+    return layers.convert(part) if isinstance(layers, StaticLayers) else trace_part(layers, part)
+
+
+def _describe(values: Mapping[str, Value]) -> dict[str, Any]:
+    return {name: {"shape": x.shape, "dtype": x.dtype, "encoding": x.encoding} for name, x in values.items()}
+
+
+def _input_encoding(graph: fx.GraphModule, name: str) -> Encoding | None:
+    (node,) = (each for each in graph.graph.find_nodes(op="placeholder") if each.name == name)
+    user = next(iter(node.users))
+    return encoding_of(user.args) if "quantize_per_tensor" in str(user.target) else None
+
+
+def _build(a: Architecture, parts: Parts, tokens: int, context: int) -> Method:
+    graph, past = Graph(), context - tokens
+    reads, writes = {"positions": Value((1, tokens), is_index=True)}, {}
+    angles: dict[int, list[Value]] = {}
+
+    def look_up(table: torch.Tensor, encoding: Encoding | None) -> Value:
+        codes = (table / encoding.scale).round() + encoding.zero if encoding else table
+        rows = graph.look_up(Value((context, a.head_dim), encoding, codes), reads["positions"])
+        rows.encoding = encoding
+        return graph.reshape(rows, (tokens, 1, a.head_dim))
+
+    first, *_, last = [*parts, *parts]
+    if first == EMBEDDING:
+        x = reads["tokens"] = Value((1, tokens), is_index=True)
+    else:
+        x = reads[f"hidden {a.parts[a.parts.index(first) - 1]}"] = Value((1, tokens, a.width))
+    for name, part in parts.items():
+        if name in (EMBEDDING, HEAD):
+            (x,) = graph.run(*part, x)
+            continue
+        kind = a.attention_kind(name)
+        if kind not in angles:
+            rope, encoding = Rope.at(torch.arange(context), a.attention_of(name)), _input_encoding(part[0], "cos")
+            angles[kind] = [look_up(table[:, 0], encoding) for table in (rope.cos, rope.sin)]
+        is_windowed = (a.attention_of(name).window or context) < context
+        mask = reads.setdefault("window_mask" if is_windowed else "mask", Value((1, 1, tokens, context)))
+        keys = reads[f"keys {name}"] = Value((1, a.kv_heads, a.head_dim, past))
+        values = reads[f"values {name}"] = Value((1, a.kv_heads, past, a.head_dim))
+        x, writes[f"new keys {name}"], writes[f"new values {name}"] = graph.run(
+            *part, x, *angles[kind], mask, keys, values
+        )
+    writes["logits" if last == HEAD else f"hidden {last}"] = x
+    order = {operation.output: index for index, operation in enumerate(graph.operations)}
+    return Method(graph, reads, dict(sorted(writes.items(), key=lambda item: order[item[1]])))

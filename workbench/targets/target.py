@@ -1,0 +1,103 @@
+"""What every backend has to say about itself."""
+
+import re
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, fields, replace
+from importlib import metadata
+from importlib.util import find_spec
+from typing import Any, ClassVar, NamedTuple, Self
+
+from workbench.errors import UserError
+from workbench.formats import Format, Int
+from workbench.model.architecture import Architecture
+from workbench.model.plan import Plan
+from workbench.store import Store
+
+EXECUTORCH_VERSION = "1.5.1"
+_WHY_ON_CPU = {
+    "embedding.*|flip": "{0} has no lookup in a table of this format",
+    "custom_.*sdpa|update_cache|choose_qparams.*|quantize_per_token": "{0} has no attention with a cache, so it runs "
+    "in ExecuTorch's own kernels",
+    "fast_hadamard_transform": "{0} has no Hadamard transform, and a matrix of this size would be slower",
+    "arange|sym_size|_local_scalar_dense|_to_copy|et_view|view_copy|select_copy|unsqueeze_copy|add|sub|ge|le|lt|"
+    "bitwise_and|where|scalar_tensor|cos|sin": "it works on positions or shapes, which {0} leaves to the runtime",
+}
+
+
+class Lengths(NamedTuple):
+    context: int  # the size of the KV cache
+    prefill: int  # the most tokens in one call
+
+    @classmethod
+    def choose(cls, limit: int, context: int | None, prefill: int | None) -> "Lengths":
+        context = min(2048, limit) if context is None else context
+        prefill = min(128, context) if prefill is None else prefill
+        if not 16 <= context <= limit:
+            raise UserError(f"A context of {context} is outside this model's range. Choose from 16 to {limit}.")
+        if not 4 <= prefill <= context:
+            raise UserError(f"A prefill length of {prefill} does not fit. Choose from 4 to the context, {context}.")
+        return cls(context, prefill)
+
+
+@dataclass(frozen=True)
+class Target(ABC):
+    """Its fields are its options. `workbench.targets.lowering.<name>` writes its programs."""
+
+    name: ClassVar[str]
+    title: ClassVar[str]
+    delegate: ClassVar[str]  # the name under which ExecuTorch's runtime registers it
+    runs_on: ClassVar[str] = ""  # where to turn when this machine's runtime lacks it
+    float_bytes: ClassVar[int] = 4
+    scale_bytes: ClassVar[int] = 4
+
+    def with_options(self, **options: Any) -> Self:
+        given = {name: value for name, value in options.items() if value is not None}
+        for name in given.keys() - {field.name for field in fields(self)}:
+            raise UserError(f"The target {self.name} has no option `{name}`. Leave it out.")
+        return replace(self, **given)
+
+    def missing(self) -> str | None:
+        """Why nothing can be exported on this machine, if that is so."""
+        found = metadata.version("executorch").partition("+")[0] if find_spec("executorch") else "none"
+        if found == EXECUTORCH_VERSION:
+            return None
+        return f"Found executorch: {found}. For {self.title}, run: pip install executorch=={EXECUTORCH_VERSION}"
+
+    def environment(self, store: Store) -> dict[str, str]:
+        """For the child processes that lower and run its programs."""
+        return {}
+
+    def toolchain(self) -> str | None:
+        """Whatever decides a program's bytes or results, besides ExecuTorch."""
+        return None
+
+    def lengths(self, architecture: Architecture, context: int | None, prefill: int | None) -> Lengths:
+        return Lengths.choose(architecture.max_context, context, prefill)
+
+    def why_on_cpu(self, operator: str) -> str:
+        """Why an operator, such as "aten::cos", is not delegated."""
+        known = (why for names, why in _WHY_ON_CPU.items() if re.fullmatch(names, operator.rpartition("::")[2]))
+        return next(known, "{0} does not take it with these arguments").format(self.title)
+
+    @abstractmethod
+    def refusal(self, plan: Plan) -> str | None:
+        """Why this plan cannot be exported exactly, if that is so."""
+
+    def caveat(self, plan: Plan) -> str | None:
+        """How its arithmetic departs from the convert stage's."""
+        return None
+
+    def megabytes(self, plan: Plan) -> float:
+        """An estimate of the exported files, in which a tied head is stored again."""
+        size = self.float_bytes * (sum(plan.architecture.vectors().values()) + plan.added_floats)
+        for layer, (rows, columns) in plan.shapes.items():
+            if isinstance(weights := plan.schemes[layer].weights, Int):
+                size += rows * (columns * weights.bits // 8 + self.scale_bytes * columns // (weights.group or columns))
+            else:
+                size += rows * columns * self.float_bytes
+        return size / 1e6
+
+
+def is_symmetric(weights: Format | None, *bits: int) -> bool:
+    """With one level of scales."""
+    return isinstance(weights, Int) and weights.bits in bits and not (weights.has_zero_point or weights.two_level)
