@@ -72,18 +72,18 @@ def _timer(path: str) -> Callable[[], tuple[float, float]]:
     """Loads a program. Each call of the result gives its prefill and decode rates."""
     import torch
 
-    from workbench.runtimes.host import start_runtime
+    from workbench.targets.kernels import load_program
 
     weights = Path(path).with_suffix(".ptd")
-    program = start_runtime().load_program(Path(path), data_path=weights if weights.exists() else None)
+    program = load_program(Path(path), weights if weights.exists() else None)
     method, prompt, token = program.load_method("forward"), torch.arange(1, PROMPT + 1)[None], torch.tensor([[1]])
 
     def rates(_keep_alive: object = program) -> tuple[float, float]:
         began = time.perf_counter()
-        method.execute([prompt, torch.tensor([0])])
+        method([prompt, torch.tensor([0])])
         prefilled = time.perf_counter()
         for position in range(PROMPT, PROMPT + NEW_TOKENS):
-            method.execute([token, torch.tensor([position])])
+            method([token, torch.tensor([position])])
         return PROMPT / (prefilled - began), NEW_TOKENS / (time.perf_counter() - prefilled)
 
     return rates
@@ -101,7 +101,8 @@ def program_rates(*paths: str) -> dict[str, float]:
 
 
 def program_memory(path: str) -> dict[str, float]:
-    from workbench.runtimes.host import peak_bytes, start_runtime
+    from workbench.isolation import peak_bytes
+    from workbench.targets.kernels import start_runtime
 
     start_runtime()
     baseline = peak_bytes()

@@ -17,9 +17,10 @@ settings.load_profile("seeded")
 
 @pytest.fixture(scope="session", autouse=True)
 def shared_store(tmp_path_factory):
-    """One store for all tests, so that each graph is lowered once."""
+    """One store for all tests and workers, so that each graph is lowered once."""
+    base = tmp_path_factory.getbasetemp()
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("WORKBENCH_STORE", str(tmp_path_factory.mktemp("store")))
+        patch.setenv("WORKBENCH_STORE", str((base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "store"))
         yield
 
 
@@ -32,6 +33,13 @@ def no_gradients():
 @pytest.fixture(scope="session")
 def llama(tmp_path_factory):
     return tiny.save(tiny.make_model(), tmp_path_factory.mktemp("models") / "tiny-llama")
+
+
+@pytest.fixture(scope="session")
+def one_block(tmp_path_factory):
+    """Quick to lower whole, and of widths that blocks of 64 divide."""
+    model = tiny.make_model(num_hidden_layers=1, intermediate_size=128)
+    return tiny.save(model, tmp_path_factory.mktemp("models") / "one-block")
 
 
 @pytest.fixture

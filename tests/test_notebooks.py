@@ -6,6 +6,7 @@ import papermill
 import pytest
 
 from workbench.display.notebook import execute
+from workbench.targets import find_target
 
 NOTEBOOKS = sorted((Path(__file__).parents[1] / "notebooks").glob("*.ipynb"))
 
@@ -15,10 +16,14 @@ def outputs(notebook):
 
 
 @pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
-def test_notebook_runs_on_a_tiny_model_and_is_committed_with_outputs(path, llama, tmp_path, monkeypatch):
+def test_notebook_runs_on_a_tiny_model_and_is_committed_with_outputs(path, llama, one_block, tmp_path, monkeypatch):
+    is_for_qualcomm = path.stem[:2] in ("09", "10")
+    if is_for_qualcomm and (missing := find_target("qnn").missing()):
+        pytest.skip(missing)
     monkeypatch.chdir(path.parent)
-    notebook, small = nbformat.read(path, 4), {"model": str(llama), "out": str(tmp_path), "steps": 8}
+    notebook, small = nbformat.read(path, 4), {"model": str(one_block if is_for_qualcomm else llama), "out": str(tmp_path), "steps": 8}
     small |= {"limit": 12, "budgets": [0.25, 0.26, 0.27], "context": 64, "max_kl": 10}
+    small |= {"task": "../data/tasks/everyday.csv"}
     executed = execute(path, {name: small[name] for name in papermill.inspect_notebook(path).keys() & small.keys()})
     committed = outputs(notebook)
     assert [output.output_type for output in outputs(executed)] == [output.output_type for output in committed]

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from workbench.logs import read_logs
     from workbench.options import AWQ, GPTQ, HQQ, PEFT, Nearest, OnlineHadamard, QLoRA, QuaRot, SmoothQuant, SpinQuant
     from workbench.recipe import PRESETS, Recipe
+    from workbench.runtimes.adb import Phone
     from workbench.study import Study
 
 __version__ = "0.1.0"
@@ -30,6 +31,7 @@ __all__ = [
     "Int",
     "Nearest",
     "OnlineHadamard",
+    "Phone",
     "QLoRA",
     "QuaRot",
     "Recipe",
@@ -44,7 +46,7 @@ __all__ = [
     "read_logs",
 ]
 
-_HOMES = {"Text": "data.text", "UserError": "errors", "Export": "export", "Study": "study"}
+_HOMES = {"Text": "data.text", "UserError": "errors", "Export": "export", "Study": "study", "Phone": "runtimes.adb"}
 _HOMES |= dict.fromkeys(["FP8", "NF4", "Int", "Static"], "formats") | {"PRESETS": "recipe", "Recipe": "recipe"}
 _HOMES |= {"Task": "data.tasks", "Function": "functions", "bench": "benchmark", "read_logs": "logs"}
 

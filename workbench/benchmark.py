@@ -16,6 +16,7 @@ from workbench.errors import UserError, describe_failure, first_line
 from workbench.measure.statistics import by_window, summarize
 from workbench.provenance import versions
 from workbench.recipe import RecipeLike
+from workbench.runtimes.adb import Phone
 from workbench.runtimes.launch import describe_host
 from workbench.study import Recipes, Study, by_name, check_names
 from workbench.values import replace_file, to_json
@@ -42,6 +43,7 @@ def bench(
     *,
     context: int | None = None,
     prefill: int | None = None,
+    phone: Phone | None = None,
     baseline: str | Path | None = None,
     speed_tolerance: float = 0.15,
     out: str | Path | None = None,
@@ -65,7 +67,7 @@ def bench(
     opened = partial(
         Study, calibration=calibration, evaluation=text.replace(windows=text.windows or _WINDOWS), store=store
     )
-    runner, rows = _Runner(cache(opened), context, prefill, known, speed_tolerance), []
+    runner, rows = _Runner(cache(opened), context, prefill, known, speed_tolerance, phone), []
     for model, (name, recipe), target in product(names, recipes.items(), targets):
         rows.append(runner.row(model, name, recipe, target))
         if out:
@@ -82,6 +84,7 @@ class _Runner:
     prefill: int | None
     baseline: dict[tuple[Any, ...], Row] | None
     speed_tolerance: float
+    phone: Phone | None
 
     def row(self, model: str, name: str, recipe: RecipeLike, target: str) -> Row:
         row = {"model": model, "recipe": name, "target": target, "context": self.context, "prefill": self.prefill}
@@ -93,9 +96,9 @@ class _Runner:
 
     def _measure(self, study: Study, row: Row, recipe: RecipeLike) -> Row:
         (result,) = study.add({row["recipe"]: recipe})
-        export = result.export(row["target"], context=self.context, prefill=self.prefill)
-        scores, windows = result.scores(export), study._pipeline.texts.evaluation
+        export = result.export(row["target"], context=self.context, prefill=self.prefill).on(self.phone)
         measured = export.profile(again=True).rows[0]
+        scores, windows = result.scores(export), study._pipeline.texts.evaluation
         row = measured | row | {name: measured[name] for name in ("context", "prefill")} | {"stage": "device"}
         row |= summarize(scores) | {"revision": export.manifest["revision"], "evaluation": str(windows)}
         row["by_window"] = " ".join(f"{each:.6g}" for each in by_window(scores.get("kl", scores["nll"])))
@@ -151,10 +154,13 @@ def _check_out(out: Path, baseline: str | Path | None) -> Path:
 def _records(row: Row) -> Iterator[Row]:
     """In the format of PyTorch's benchmark database, version 3, as ExecuTorch fills it."""
     failed = row["status"] == "failed"
-    figures = {} if failed else row | {"load_ms": 1000 * row["load_s"]}
+    figures = {} if failed else row | {"load_ms": row["load_s"] and 1000 * row["load_s"]}
     metrics = {"FAILURE_REPORT": 0} if failed else {metric: figures[name] for metric, name in _RECORDED.items()}
     config = {"model": row["model"], "config": f"{row['target']}_{row['recipe']}"}
-    extra = {"app_type": "HOST", "job_conclusion": "FAILURE" if failed else "SUCCESS"}
+    extra = {
+        "app_type": "ANDROID_APP" if row.get("on_phone") else "HOST",
+        "job_conclusion": "FAILURE" if failed else "SUCCESS",
+    }
     extra["benchmark_config"] = json.dumps(config | {name: row[name] for name in ("context", "prefill")})
     extra |= {"failure_type": "DEVICE_JOB", "job_report": json.dumps({"error": row["detail"]})} if failed else {}
     for metric, value in metrics.items():
@@ -168,5 +174,5 @@ def _records(row: Row) -> Iterator[Row]:
                     "target_value": 0,
                     "extra_info": {"method": "forward"},
                 },
-                "runners": [{"name": row["host"], "type": platform.system()}],
+                "runners": [{"name": row["host"], "type": "Android" if row.get("on_phone") else platform.system()}],
             }

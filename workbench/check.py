@@ -12,10 +12,11 @@ from workbench.methods.layers import FloatLayers
 from workbench.model.decoder import Head
 from workbench.pipeline import Pipeline
 from workbench.quiet import quiet_imports
-from workbench.runtimes.launch import describe_host
+from workbench.runtimes.launch import cannot_run, describe_host
 from workbench.scoring import hidden_states
 from workbench.store import Store
 from workbench.targets import TARGETS
+from workbench.targets.target import Target
 
 _TOLERANCE = 1e-3  # of the largest logit
 
@@ -26,15 +27,17 @@ def run_checks(model: str | None, store: Path | None) -> list[dict[str, Any]]:
     checks = [
         ("cpu", True, f"{describe_host()}; {versions}"),
         ("cuda", has_cuda, torch.cuda.get_device_name() if has_cuda else "no GPU that torch can use"),
-        *(
-            (name, not target.missing(), target.missing() or "exports and runs here")
-            for name, target in TARGETS.items()
-        ),
+        *((name, not target.missing(), target.missing() or _what_works(target)) for name, target in TARGETS.items()),
     ]
     if model:
         error = _logit_error(Pipeline(model, Text(), Text(windows=2), Store(store), "cpu"))
         checks.append(("logits", error <= _TOLERANCE, f"differ from transformers' by {error:.1e} of the largest"))
     return [{"check": name, "ok": ok, "detail": detail} for name, ok, detail in checks]
+
+
+def _what_works(target: Target) -> str:
+    where = "on its emulator" if target.name == "qnn" else "here"
+    return f"exports here. {why}" if (why := cannot_run(target)) else f"exports and runs {where}"
 
 
 @torch.no_grad()

@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from workbench.display.accuracy import Accuracy
     from workbench.display.views import Rows
     from workbench.recipe import RecipeLike
+    from workbench.runtimes.adb import Phone
     from workbench.study import Study
 
 app = typer.Typer(
@@ -26,7 +27,7 @@ app = typer.Typer(
 _TEXT = "builtin, wikitext2, c4, a hub data set, or a txt, jsonl, csv or parquet file."
 Model = Annotated[str, typer.Argument(help="A hub id or a folder.")]
 RecipeName = Annotated[str, typer.Option(help="A preset such as int4-gptq, or a recipe file.")]
-Target = Annotated[str, typer.Option(help="The backend.")]
+Target = Annotated[str, typer.Option(help="xnnpack, vulkan, qnn, coreml or mlx.")]
 Calibration = Annotated[str, typer.Option(help=f"Text to calibrate on: {_TEXT}")]
 Evaluation = Annotated[str, typer.Option(help=f"Text to score on: {_TEXT}")]
 Windows = Annotated[int | None, typer.Option(help="How many windows of the evaluation text to score.  [default: 16]")]
@@ -43,6 +44,10 @@ TaskNames = Annotated[
 ]
 Limit = Annotated[int | None, typer.Option(help="How many of each task's items to draw at random.  [default: all]")]
 Seed = Annotated[int, typer.Option(help="The seed of that draw.")]
+Soc = Annotated[str | None, typer.Option(help="The Qualcomm chip.  [default: SM8650]")]
+Runners = Annotated[Path | None, typer.Option(help="Run on a phone, with the ExecuTorch runners in this folder.")]
+Serial = Annotated[str | None, typer.Option(help="Which phone, as `adb devices` lists it.")]
+Host = Annotated[str | None, typer.Option(help="The machine whose adb server has the phone: NAME or NAME:PORT.")]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON array of rows.")]
 
 
@@ -76,8 +81,13 @@ def parity(
     task: TaskNames = None,
     limit: Limit = None,
     seed: Seed = 0,
+    tokens: Annotated[int | None, typer.Option(help="Score so many.  [default: all, or 256 on the emulator]")] = None,
     context: Context = None,
     prefill: Prefill = None,
+    soc: Soc = None,
+    runners: Runners = None,
+    serial: Serial = None,
+    host: Host = None,
     max_mb: MaxMB = None,
     calibration: Calibration = "builtin",
     evaluation: Evaluation = "builtin",
@@ -89,13 +99,18 @@ def parity(
     from workbench.export import Export
 
     recipes, tasks = _recipes([recipe], max_mb), _tasks(task, limit, seed)
+    phone = _phone(runners, serial, host, target)
+    options: dict[str, Any] = {"context": context, "prefill": prefill, "soc": soc}
     study = _study(model, recipes, calibration, evaluation, store, windows, target)
     (result,) = study.add(recipes)
     study._pipeline.exams(tasks, [result._model])
     files = Export(export, store=store) if export else None
-    checked = result.parity(files or target, context=context, prefill=prefill)
+    if phone and not files:
+        files, options = result.export(target, **options), {}
+    files = files and files.on(phone)
+    checked = result.parity(files or target, tokens=tokens, **options)
     if tasks and not (files or checked.rows[-1].get("unavailable")):
-        files = result.export(target, context=context, prefill=prefill)
+        files = result.export(target, **options)
     _show_with_tasks(checked, result.tasks(tasks, files) if tasks else None, as_json)
 
 
@@ -138,6 +153,9 @@ def bench(
     speed_tolerance: Annotated[float, typer.Option(help="The share of its speed that a program may lose.")] = 0.15,
     context: Context = None,
     prefill: Prefill = None,
+    runners: Runners = None,
+    serial: Serial = None,
+    host: Host = None,
     max_mb: MaxMB = None,
     calibration: Calibration = "builtin",
     evaluation: Evaluation = "builtin",
@@ -155,6 +173,7 @@ def bench(
         target or "xnnpack",
         context=context,
         prefill=prefill,
+        phone=_phone(runners, serial, host, *target or []),
         baseline=baseline,
         speed_tolerance=speed_tolerance,
         out=out,
@@ -177,6 +196,9 @@ def export(
     target: Target = "xnnpack",
     context: Context = None,
     prefill: Prefill = None,
+    soc: Soc = None,
+    shards: Annotated[int | None, typer.Option(help="Qualcomm's shards.  [default: one for each 256 MB]")] = None,
+    share_weights: Annotated[bool, typer.Option(help="Halve a Qualcomm file. Only a phone can run it then.")] = False,
     max_mb: MaxMB = None,
     calibration: Calibration = "builtin",
     evaluation: Evaluation = "builtin",
@@ -186,7 +208,8 @@ def export(
     """Write a program, with its tokenizer and manifest."""
     recipes = _recipes([recipe], max_mb)
     (result,) = _study(model, recipes, calibration, evaluation, store, target=target).add(recipes)
-    exported = result.export(target, out, context=context, prefill=prefill)
+    options = {"soc": soc, "shards": shards, "share_weights": share_weights or None}
+    exported = result.export(target, out, context=context, prefill=prefill, **options)
     _show(exported, [exported.row() | {"folder": str(out)}], as_json)
 
 
@@ -197,16 +220,25 @@ def profile(
     target: Target = "xnnpack",
     context: Context = None,
     prefill: Prefill = None,
+    soc: Soc = None,
+    runners: Runners = None,
+    serial: Serial = None,
+    host: Host = None,
     max_mb: MaxMB = None,
     calibration: Calibration = "builtin",
     evaluation: Evaluation = "builtin",
     store: StoreFolder = None,
     as_json: Json = False,
 ) -> None:
-    """Time the exported program on this machine."""
-    recipes = _recipes([recipe], max_mb)
+    """Time the exported program, on this machine or on a phone."""
+    from workbench.runtimes.launch import cannot_time
+    from workbench.targets import find_target
+
+    recipes, phone = _recipes([recipe], max_mb), _phone(runners, serial, host, target)
+    if not phone and (why := cannot_time(find_target(target))):
+        raise UserError(why)
     (result,) = _study(model, recipes, calibration, evaluation, store, target=target).add(recipes)
-    measured = result.export(target, context=context, prefill=prefill).profile(again=True)
+    measured = result.export(target, context=context, prefill=prefill, soc=soc).on(phone).profile(again=True)
     _show(measured, measured.rows, as_json)
 
 
@@ -261,6 +293,14 @@ def _recipes(names: list[str], max_mb: float | None) -> dict[str, "RecipeLike"]:
     if max_mb is not None and "auto" not in names:
         raise UserError("--max-mb is for --recipe auto. Add that, or write `max_mb` in a recipe file.")
     return {name: within(name, max_mb) for name in names}
+
+
+def _phone(runners: Path | None, serial: str | None, host: str | None, *targets: str) -> "Phone | None":
+    from workbench.runtimes.phone import connect
+
+    if not runners and (serial or host):
+        raise UserError("A phone needs ExecuTorch's runners, built for Android. Name their folder with --runners.")
+    return connect(runners, serial, host, targets) if runners else None
 
 
 def _tasks(names: list[str] | None, limit: int | None, seed: int) -> list["Task"]:

@@ -7,6 +7,7 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Generator, Mapping
+from pathlib import Path
 from typing import Any
 
 from workbench.errors import NativeError, UserError
@@ -54,3 +55,11 @@ def serve() -> None:
             send("done")
         except UserError as error:
             send("refused", str(error))
+
+
+def peak_bytes() -> int:
+    if sys.platform == "linux":  # where getrusage would report the parent's peak
+        return int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) * 1024
+    import resource
+
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss

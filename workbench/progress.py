@@ -19,3 +19,9 @@ def progress_bar(description: str, unit: str, total: int | None = None, items: I
 
 def track(items: Iterable[Item], description: str, unit: str, total: int | None = None) -> Iterable[Item]:
     return progress_bar(description, unit, total, items)
+
+
+def spell_seconds(seconds: float) -> str:
+    if seconds < 100:
+        return f"{max(seconds, 1):.0f} s"
+    return f"{seconds / 60:.0f} min" if seconds < 6000 else f"{seconds / 3600:.1f} h"

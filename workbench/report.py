@@ -8,8 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from workbench.errors import UserError
+from workbench.runtimes.launch import cannot_time
 from workbench.study import Study
 from workbench.studyfile import StudyFile
+from workbench.targets import find_target
 from workbench.values import replace_file, to_json
 
 Row = dict[str, Any]
@@ -27,7 +29,9 @@ def write_report(path: Path, out: Path, store: Path | None = None) -> Study:
     settings = StudyFile.read(path)
     study = settings.open(store)
     out.parent.mkdir(parents=True, exist_ok=True)
-    wanted = {"export": settings.export, "tasks": settings.tasks, "diagnose": settings.diagnose}
+    wanted: dict[str, object] = {"export": settings.export, "tasks": settings.tasks, "diagnose": settings.diagnose}
+    target = find_target(settings.export.target) if settings.export else None
+    wanted |= {"at speed": target and not cannot_time(target)}  # an emulator would take an hour over the story
     skipped = {tag for tag, setting in wanted.items() if not setting}
     parameters = {"study_file": str(path), "store": store and str(store)}
     notebook = execute(Path(__file__).parent / "display" / "report.ipynb", parameters, skipped)
@@ -65,10 +69,11 @@ def _tables(settings: StudyFile, study: Study) -> dict[str, list[Row]]:
     """The notebook has computed all of these, so they come from the store."""
     best, tables, export = study.best(**settings.limits), {"comparison": study.compare().rows}, None
     if shipping := settings.export:
-        export = best.export(shipping.target, context=shipping.context, prefill=shipping.prefill)
-        tables |= {"parity": best.parity(export).rows, "profile": export.profile().rows}
-        text = export.generate(shipping.prompt)
-        tables["generation"] = [{"recipe": best.name, "prompt": shipping.prompt, "text": text}]
+        export = best.export(shipping.target, context=shipping.context, prefill=shipping.prefill, soc=shipping.soc)
+        tables["parity"] = best.parity(export).rows
+        if not cannot_time(find_target(shipping.target)):
+            tables["profile"], text = export.profile().rows, export.generate(shipping.prompt)
+            tables["generation"] = [{"recipe": best.name, "prompt": shipping.prompt, "text": text}]
     if settings.tasks:
         tables["tasks"] = best.tasks(settings.tasks, export).rows
     if settings.diagnose:

@@ -18,6 +18,7 @@ from workbench.display.accuracy import Accuracy
 from workbench.display.blocks import Block, Facts, Lead, Note, View
 from workbench.display.diagnosis import Diagnosis
 from workbench.display.methods import Outliers, Sensitivity, Training
+from workbench.display.trial import Trial
 from workbench.display.views import Parity, quality_facts
 from workbench.errors import NativeError, UserError, unknown
 from workbench.exam import take_all
@@ -34,7 +35,9 @@ from workbench.saved import SavedBuilder, check_savable, save_result
 from workbench.store import Arrays
 from workbench.targets import TARGETS, find_target
 from workbench.targets.folder import check_destination, copy_export
+from workbench.targets.qnn import QNN
 from workbench.targets.target import Lengths, Target
+from workbench.trial import try_first_shard
 
 if TYPE_CHECKING:
     from torch import nn
@@ -332,11 +335,20 @@ class Result(View):
             rows.append(dict.fromkeys(rows[0]) | {"recipe": self.name, "stage": "device", "unavailable": unavailable})
 
         changes = stage_changes(scores) if "float" in scores else {}
-        verdict = judge(scores, device_failed=failed, is_tuned=self.plan.is_tuned)
+        verdict = judge(scores, device_failed=failed, is_tuned=self.plan.is_tuned, is_static=bool(self.plan.static))
         for row in rows:
             row |= changes[row["stage"]].columns("kl_added") if row["stage"] in changes else {}
             row["blamed"] = row["stage"] == verdict.blamed
         return Parity(rows, *verdict)
+
+    def trial(self, *, context: int | None = None, prefill: int | None = None, **options: Any) -> Trial:
+        """Lower only the first Qualcomm shard, check it on the emulator, and estimate what the whole would cost."""
+        backend, lengths = self.check("qnn", context=context, prefill=prefill, **options)
+        assert isinstance(backend, QNN)
+        if missing := backend.missing():
+            raise UserError(missing)
+        self._model.check_text()
+        return try_first_shard(self._pipeline, self._model, backend, lengths)
 
     def _exported(self, target: str | Export, context: int | None = None) -> Export:
         if not isinstance(target, Export):

@@ -8,7 +8,8 @@ import tempfile
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from workbench.builder import Builder, History
+from workbench.basis import History
+from workbench.builder import Builder
 from workbench.data.windows import Trace
 from workbench.errors import UserError
 from workbench.formats import parse_format, spell_format

@@ -23,6 +23,7 @@ from workbench.pipeline import Pipeline
 from workbench.provenance import provenance
 from workbench.recipe import Recipe, RecipeLike, as_recipe
 from workbench.result import Result
+from workbench.runtimes.launch import cannot_time
 from workbench.saved import read_record
 from workbench.store import Store
 from workbench.targets import find_target
@@ -192,6 +193,8 @@ class Study(View):
         needs_speed = prefer == "speed" or any(limit is not None for limit in speeds.values())
         if needs_speed and not target:
             raise UserError("Speed is measured on an export. Name its target, as in target='xnnpack'.")
+        if needs_speed and (why := cannot_time(find_target(str(target)))):
+            raise UserError(why)
         rows = [result.row() for result in self.candidates(target=target, max_mb=max_mb)]
         rows, phrases = within_limits(rows, {"kl": max_kl, "perplexity": max_perplexity})
         if target and needs_speed:

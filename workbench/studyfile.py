@@ -26,6 +26,7 @@ class ExportSettings(Value):
     prefer: Literal["quality", "size", "speed"] = "quality"
     context: int | None = None
     prefill: int | None = None
+    soc: str | None = None
     out: str | None = Field(default=None, min_length=1)
     prompt: str = "Tell me a short story."
 
@@ -88,7 +89,7 @@ class StudyFile(Value):
         study._pipeline.exams(tasks, [result._model for result in results])
         first = study.candidates(target=self.limits.get("target"), max_mb=self.limits.get("max_mb"))[0]
         if export:
-            backend, _ = first.check(export.target, context=export.context, prefill=export.prefill)
+            backend, _ = first.check(export.target, context=export.context, prefill=export.prefill, soc=export.soc)
             if missing := backend.missing():
                 raise UserError(f"{missing}. Or remove the study's [export] table.")
             if export.out:
@@ -98,4 +99,4 @@ class StudyFile(Value):
     @property
     def limits(self) -> dict[str, Any]:
         """What the recommended recipe must satisfy."""
-        return self.export.model_dump(exclude={"context", "prefill", "out", "prompt"}) if self.export else {}
+        return self.export.model_dump(exclude={"context", "prefill", "soc", "out", "prompt"}) if self.export else {}

@@ -9,11 +9,11 @@ from executorch.runtime import Runtime
 
 import workbench as wb
 from tests import tiny
-from workbench.runtimes.host import Program
-from workbench.store import Store
+from workbench.runtimes.host import HostProgram
 from workbench.targets.kernels import load_kernels
 from workbench.targets.lowering.layers import part_weights
 from workbench.targets.lowering.pieces import build_piece, example_inputs
+from workbench.targets.lowering.xnnpack import _graph_key
 from workbench.targets.target import Lengths
 
 LENGTHS = Lengths(context=64, prefill=16)
@@ -54,15 +54,15 @@ def logits(feed):
 
 
 def load(result):
-    return Program(result.export("xnnpack", **LENGTHS._asdict()).folder)
+    return HostProgram(result.export("xnnpack", **LENGTHS._asdict()).folder)
 
 
 def add(model, folder, recipe="int4-rtn"):
     return wb.Study(tiny.save(model, folder)).add({"recipe": recipe})[0]
 
 
-def templates():
-    return {path.name for path in Store().path("templates", "").glob("*") if path.is_dir()}
+def templates(result):
+    return [_graph_key(result.plan, part, LENGTHS) for part in result.plan.architecture.parts]
 
 
 def test_unlike_blocks_with_equal_and_all_zero_tensors(tmp_path):
@@ -80,13 +80,13 @@ def test_unlike_blocks_with_equal_and_all_zero_tensors(tmp_path):
 
 def test_a_second_checkpoint_reuses_the_graph_and_both_load_in_one_process(tmp_path):
     model = tiny.make_model(num_hidden_layers=1)
-    first = load(add(model, tmp_path / "first"))
-    alone, lowered = logits(first.feed), templates()
+    first = load(original := add(model, tmp_path / "first"))
+    alone = logits(first.feed)
 
     model.model.layers[0].mlp.down_proj.weight.mul_(2)  # the same codes, on other scales
     result = add(model, tmp_path / "second")
     second = load(result)
-    assert templates() == lowered
+    assert templates(result) == templates(original)
     assert logits(second.feed).equal(stock_logits(result))
     assert logits(first.feed).equal(alone)
     assert not logits(second.feed).allclose(alone, atol=0.01)

@@ -12,14 +12,15 @@ import torch
 import workbench as wb
 from tests import tiny
 from workbench.measure.requests import Prompt
-from workbench.runtimes.host import Program
-from workbench.runtimes.launch import on_host
+from workbench.runtimes.feeding import stream_logits
+from workbench.runtimes.host import HostProgram
 
 LENGTHS = {"context": 64, "prefill": 16}
 
 
 def device_logits(export, tokens):
-    chunks = on_host("stream_logits", export.folder, tokens.numpy())
+    """In this process, which saves starting one."""
+    chunks = stream_logits(lambda: HostProgram(export.folder), tokens.numpy())
     return torch.from_numpy(np.concatenate(list(chunks))).view(*tokens.shape, -1)
 
 
@@ -104,7 +105,7 @@ def test_tied_table_is_stored_once(study, table):
 
 def test_prompts_around_the_chunk_and_context_limits(study):
     (result,) = study.add("float")
-    program, tokens = Program(result.export("xnnpack", **LENGTHS).folder), tiny.random_tokens(1, 64)
+    program, tokens = HostProgram(result.export("xnnpack", **LENGTHS).folder), tiny.random_tokens(1, 64)
     want = result.module("float")(tokens)[0]
     for length in (1, 15, 16, 17, 63, 64):
         torch.testing.assert_close(program.feed(tokens[0, :length].tolist(), 0), want[length - 1], atol=2e-4, rtol=0)
@@ -135,7 +136,7 @@ def test_stock_runner_and_ours_stop_on_each_end_token(tmp_path, order):
     prompt, tokenizer = "a prompt that is longer than one chunk", tiny.make_tokenizer()
     tokens = tokenizer(prompt).input_ids
     export = wb.Study(folder).add("int4-rtn")[0].export("xnnpack", **LENGTHS)
-    free = [token for _, token in on_host("generate", export.folder, [Prompt(tokens, 12, [1])])]
+    free = [token for _, token in export._runtime.run("generate", [Prompt(tokens, 12, [1])])]
     stop = next(index for index in range(3, 10) if free[index] not in free[:index])
     assert len(tokens) > LENGTHS["prefill"]
 

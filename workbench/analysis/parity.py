@@ -27,8 +27,16 @@ def stage_changes(scores: Mapping[str, Arrays], score: str = "kl") -> dict[str, 
     return {later: difference(scores[later], scores[earlier], score) for earlier, later in pairwise(scores)}
 
 
-def judge(scores: Mapping[str, Arrays], device_failed: bool = False, is_tuned: bool = False) -> Verdict:
-    """By KL, or by the loss where the float model is missing or is not what the stages aim at."""
+def judge(
+    scores: Mapping[str, Arrays], device_failed: bool = False, is_tuned: bool = False, is_static: bool = False
+) -> Verdict:
+    """By KL, or by the loss where the float model is missing or is not what the stages aim at.
+
+    Static ranges are applied at convert, so there that stage is part of quantization, and no sign of a fault.
+    """
+    suspects = _SUSPECTS | (
+        {"convert": "the static activation ranges are too coarse or too narrow"} if is_static else {}
+    )
     by_loss = is_tuned or "float" not in scores
     changes = stage_changes(scores, "nll" if by_loss else "kl")
     for stage, change in changes.items():
@@ -38,10 +46,11 @@ def judge(scores: Mapping[str, Arrays], device_failed: bool = False, is_tuned: b
         return Verdict("device", "The device stage is at fault: the exported file does not run.")
 
     if by_loss:
-        return _judge_by_loss(changes)
+        return _judge_by_loss(changes, suspects)
 
     cost = changes.pop("prepare")
-    tolerance = max(RELATIVE_TOLERANCE * cost.mean, ABSOLUTE_TOLERANCE)
+    whole = cost.mean + (max(changes["convert"].mean, 0) if is_static else 0)
+    tolerance = max(RELATIVE_TOLERANCE * whole, ABSOLUTE_TOLERANCE)
     large = {stage: change for stage, change in changes.items() if abs(change.mean) > tolerance}
     # Damage can hit a few windows so hard that the interval spans zero. Doubling the KL is never noise.
     real = [stage for stage, change in large.items() if change.excludes_zero or change.mean > cost.mean]
@@ -50,8 +59,8 @@ def judge(scores: Mapping[str, Arrays], device_failed: bool = False, is_tuned: b
         opening = "Quality was lost" if large[stage].mean > 0 else "The model changed"
         return Verdict(
             stage,
-            f"{opening} at the {stage} stage: {_SUSPECTS[stage]}. It changes KL by {_spell(large[stage])}, "
-            f"where quantization itself costs {cost.mean:.3g}.",
+            f"{opening} at the {stage} stage: {suspects[stage]}. It changes KL by {_spell(large[stage])}, "
+            f"where {'rounding the weights' if is_static else 'quantization itself'} costs {cost.mean:.3g}.",
         )
 
     later = " and ".join(changes)
@@ -69,11 +78,11 @@ def judge(scores: Mapping[str, Arrays], device_failed: bool = False, is_tuned: b
     )
 
 
-def _judge_by_loss(changes: dict[str, Interval]) -> Verdict:
+def _judge_by_loss(changes: dict[str, Interval], suspects: dict[str, str]) -> Verdict:
     tuning = changes.pop("prepare", None)
     for stage, change in changes.items():
         if abs(change.mean) > _LOSS_TOLERANCE and (change.excludes_zero or change.mean > 1):
-            found = f"The model changed at the {stage} stage: {_SUSPECTS[stage]}."
+            found = f"The model changed at the {stage} stage: {suspects[stage]}."
             return Verdict(stage, f"{found} Its loss per token changes by {_spell(change)}.")
     kept = f"Perplexity shows no real change of over {_LOSS_TOLERANCE:.0%} at {' or '.join(changes)}."
     if tuning is None:

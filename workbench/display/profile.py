@@ -24,6 +24,8 @@ class Profile(Rows):
 
     def by(self, *columns: str) -> DataFrame:
         """Milliseconds in prefill and per decoded token, by any of "operator", "layer" and "delegated"."""
+        if not self.events:
+            raise UserError("The runner wrote no ETDump. Build llama_main with EXECUTORCH_ENABLE_EVENT_TRACER.")
         table = frame(self.events).pivot_table("ms", list(columns), "phase", aggfunc="sum", fill_value=0.0, sort=False)
         return table.add_suffix("_ms").rename_axis(columns=None)
 
@@ -50,19 +52,31 @@ class Profile(Rows):
 
     def blocks(self) -> list[Block]:
         (row,) = self.rows
+        facts = {
+            "Prefill": inline(figure(row, "prefill_tok_s", ".0f"), " tokens/s"),
+            "Decode": inline(figure(row, "decode_tok_s", ".0f" if row["decode_tok_s"] >= 100 else ".3g"), " tokens/s"),
+            "First token": inline(figure(row, "first_token_ms", ".0f"), " ms"),
+        }
+        facts |= {} if row["load_s"] is None else {"Load": f"{row['load_s']:.2f} s"}
+        facts |= {} if row["peak_mb"] is None else {"Peak memory": f"{row['peak_mb']:.0f} MB"}
+        note = (
+            f"{row['model']}, {row['recipe']}: {row['runtime']} on {_machine(row)}"
+            f"{'' if row['on_phone'] else ', which is not a phone'}. {row['rounds']} rounds of {row['prompt_tokens']} "
+            f"prompt and {row['new_tokens']} new tokens, with 95% intervals, measured {row['measured']}. "
+        )
+        if not self.events:
+            return [Facts(facts), Note(f"{note}The runner wrote no ETDump, so there are no times by operator.")]
+        note += (
+            "Peak memory is the runner's. Shares come from the last round's ETDump."
+            if row["on_phone"]
+            else "Peak memory is what the program adds to its process. Shares come from a separate run under ETDump."
+        )
         totals = {phase: sum(e["ms"] for e in self.events if e["phase"] == phase) for phase in ("prefill", "decode")}
         shares: dict[tuple[str, bool], dict[str, float]] = defaultdict(lambda: dict.fromkeys(totals, 0.0))
         for event in self.events:
             shares[event["operator"], event["delegated"]][event["phase"]] += event["ms"] / totals[event["phase"]]
         delegated = {phase: sum(share[phase] for key, share in shares.items() if key[1]) for phase in totals}
-        facts = {
-            "Prefill": inline(figure(row, "prefill_tok_s", ".0f"), " tokens/s"),
-            "Decode": inline(figure(row, "decode_tok_s", ".0f"), " tokens/s"),
-            "First token": inline(figure(row, "first_token_ms", ".0f"), " ms"),
-            "Load": f"{row['load_s']:.2f} s",
-            "Peak memory": f"{row['peak_mb']:.0f} MB",
-            "Delegated": f"{delegated['prefill']:.0%} of prefill time and {delegated['decode']:.0%} of decode time",
-        }
+        facts["Delegated"] = f"{delegated['prefill']:.0%} of prefill time and {delegated['decode']:.0%} of decode time"
 
         ranked = sorted(shares, key=lambda key: -sum(shares[key].values()))
         lines = [(name, place, shares[name, place]) for name, place in ranked[:_LISTED_OPERATORS]]
@@ -75,13 +89,7 @@ class Profile(Rows):
             | {phase.capitalize(): f"{value:.1%}" for phase, value in share.items()}
             for name, place, share in lines
         ]
-        note = Note(
-            f"{row['model']}, {row['recipe']}: {row['runtime']} on {row['host']} with {row['threads']} threads, "
-            f"which is not a phone. {row['rounds']} rounds of {row['prompt_tokens']} prompt and {row['new_tokens']} "
-            f"new tokens, with 95% intervals, measured {row['measured']}. Peak memory is what the program adds to "
-            "its process. Shares come from a separate run under ETDump."
-        )
-        return [Facts(facts), Table(table, left=2), Picture(self.plot, "Decode time by layer", (7.5, 2.8)), note]
+        return [Facts(facts), Table(table, left=2), Picture(self.plot, "Decode time by layer", (7.5, 2.8)), Note(note)]
 
 
 @dataclass(repr=False)
@@ -105,12 +113,16 @@ class ProfileChange(Rows):
                 | {"Change": f"{row['change_ms']:+.2f}"}
                 for row in [row for row in self.rows if row["phase"] == phase][: _LISTED_OPERATORS // 2 + 1]
             ]
-        sides = (f"{row['recipe']} on {row['host']} with {row['threads']} threads" for row in (before, after))
+        sides = (f"{row['recipe']} on {_machine(row)}" for row in (before, after))
         note = (
             "Before: {}. After: {}. Operator times are from one run under ETDump, for the prompt and per decoded token."
         )
         picture = Picture(self.plot, "Decode time by operator", (7.5, 3))
         return [Lead(" ".join(sentences)), Table(table, left=3), picture, Note(note.format(*sides))]
+
+
+def _machine(row: Row) -> str:
+    return row["host"] + (f" with {row['threads']} threads" if row["threads"] else "")
 
 
 def speed_change(before: Row, after: Row, phase: str) -> str:

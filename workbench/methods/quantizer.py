@@ -17,6 +17,7 @@ with quiet_imports():
     )
     from torchao.quantization.pt2e.quantizer.quantizer import Q_ANNOTATION_KEY
 
+__all__ = ["HTPQuantizer", "MinMaxObserver"]
 aten = torch.ops.aten
 # These only move values, so their output has their input's range.
 _MOVES = {aten.view.default, aten.reshape.default, aten.permute.default, aten.slice.Tensor, aten.unsqueeze.default}

@@ -57,7 +57,8 @@ def calibrate_ranges(layers: PreparedLayers, tokens: Tensor, description: str) -
         graph, products = _prepare(layers, part)
         run = _wrap(architecture, part, graph)
         for index, x in enumerate(windows):
-            windows[index] = run(x)[:, :0].clone() if part == HEAD else run(x)
+            output = run(x)
+            windows[index] = x if part == HEAD else output  # logits are large, and nothing reads them
         observers = _observers(graph)
         for name, observer in observers.items():
             if observer.quant_max > 255 and not name.endswith(("weight", "bias", "factor", "scales")):
@@ -89,14 +90,15 @@ class StaticBlock(nn.Module):
             return torch.cat([self(each, None, rope) for each in x.split(1)])
         cache = cache or NoCache(self.kind.window)
         positions = torch.arange(cache.start + x.shape[1], device=x.device)
-        rope = rope or Rope.at(positions[cache.start :], self.kind)
+        new = positions[cache.start :]
+        rope = rope or Rope.at(new, self.kind)
         if isinstance(cache, EndToEnd):
             sizes = cache.sizes
             runs = zip(x.split(sizes, 1), cache.caches, rope.cos.split(sizes), rope.sin.split(sizes), strict=True)
             return torch.cat([self(run, each, Rope(cos, sin)) for run, each, cos, sin in runs], 1)
-        is_tree, has_past = isinstance(cache, Branching), isinstance(cache, KVCache) and cache.start
-        seen = cache.mask() if is_tree else visible(positions[cache.start :], positions, self.kind.window)
-        keys, values = cache.past[:, :, : cache.start] if has_past else x.new_zeros(self.no_past)
+        seen = cache.mask() if isinstance(cache, Branching) else visible(new, positions, self.kind.window)
+        past = cache.past[:, :, : cache.start] if isinstance(cache, KVCache) and cache.start else None
+        keys, values = x.new_zeros(self.no_past) if past is None else past
         mask = torch.where(seen, 0.0, MASKED)[None, None]
         x, keys, values = self.graph(x, rope.cos, rope.sin, mask, keys.permute(0, 2, 3, 1), values.transpose(1, 2))
         if isinstance(cache, KVCache):

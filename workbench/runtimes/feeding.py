@@ -65,6 +65,18 @@ class Program(ABC):
             yield logits
 
 
+class WholeChunks(Program):
+    """A program that gives logits for every token of a call, as Qualcomm's do."""
+
+    def each(self, tokens: Sequence[int], start: int) -> Iterator[Tensor]:
+        return (row for logits in self._calls(tokens, start) for row in logits)
+
+
+def dequantize(codes: np.ndarray, encoding: Sequence[float] | None) -> Tensor:
+    values = torch.from_numpy(codes.astype(np.float32))
+    return values.sub_(encoding[1]).mul_(encoding[0]) if encoding else values
+
+
 Opener = Callable[[], Program]
 
 

@@ -1,7 +1,5 @@
 """ExecuTorch's runtime on this machine. Everything here runs in a child process."""
 
-import resource
-import sys
 import tempfile
 import time
 from collections.abc import Iterator, Sequence
@@ -10,44 +8,36 @@ from typing import Any
 
 import torch
 
+from workbench.isolation import peak_bytes
 from workbench.runtimes.etdump import read_etdump
 from workbench.runtimes.feeding import Program
 from workbench.targets.folder import PROGRAM, WEIGHTS
-from workbench.targets.kernels import load_kernels
+from workbench.targets.kernels import load_program, start_runtime
 
 _TRACED_STEPS = 8
 
 
-def start_runtime() -> Any:
-    load_kernels()
-    from executorch.runtime import Runtime
-
-    return Runtime.get()
-
-
 def backends() -> Iterator[str]:
-    yield from start_runtime().backend_registry.registered_backend_names
+    yield from start_runtime()._get_registered_backend_names()
 
 
 class HostProgram(Program):
     def __init__(self, folder: Path, trace: bool = False) -> None:
         super().__init__(folder)
         weights = folder / WEIGHTS if WEIGHTS in self.manifest["files"] else None
-        self.program = start_runtime().load_program(folder / PROGRAM, data_path=weights, enable_etdump=trace)
+        self.program = load_program(folder / PROGRAM, weights, trace)
         self.method = self.program.load_method("forward")
 
     def _call(self, tokens: Sequence[int], start: int) -> torch.Tensor:
-        return self.method.execute([torch.tensor([tokens]), torch.tensor([start])])[0].float()
+        return self.method([torch.tensor([tokens]), torch.tensor([start])])[0].float()
 
 
 def measure(folder: Path, prompt_tokens: int, new_tokens: int, rounds: int) -> Iterator[dict[str, Any]]:
     """Yields the load time, each round's times after one round to warm up, and then memory and a trace."""
-    start_runtime()
-    from executorch.extension.pybindings.portable_lib import _threadpool_get_thread_count as thread_count
-
+    threads = start_runtime()._threadpool_get_thread_count()
     baseline, began = peak_bytes(), time.perf_counter()
     program = HostProgram(folder)
-    yield {"load_s": time.perf_counter() - began, "threads": thread_count()}
+    yield {"load_s": time.perf_counter() - began, "threads": threads}
 
     prompt = [index % program.vocabulary for index in range(1, prompt_tokens + 1)]
     _run(program, prompt, new_tokens)
@@ -79,9 +69,3 @@ def _trace(folder: Path, prompt: list[int], steps: int) -> dict[str, list[list[t
         calls = [list(map(tuple, events)) for events in read_etdump(Path(scratch, "etdump"))]
     chunks = -(-len(prompt) // program.prefill)
     return {"prefill": calls[-steps - chunks : -steps], "decode": calls[-steps:]}
-
-
-def peak_bytes() -> int:
-    if sys.platform == "linux":  # where getrusage would report the parent's peak
-        return int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) * 1024
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss

@@ -16,7 +16,7 @@ from workbench.errors import UserError
 from workbench.isolation import stream
 from workbench.measure.requests import Prompt
 from workbench.model.checkpoint import load_tokenizer
-from workbench.progress import track
+from workbench.progress import spell_seconds, track
 from workbench.store import Store, digest, version_of
 from workbench.targets import find_target
 from workbench.targets.folder import files_key, read_manifest
@@ -24,6 +24,7 @@ from workbench.targets.target import Target
 
 # Attention calls torch's BLAS from the runtime's own threads. If that starts threads too, prefill slows down.
 HOST_ENVIRONMENT = {"OMP_NUM_THREADS": "1", "MKL_NUM_THREADS": "1"}
+_NO_SPEED = "The emulator's speed says nothing about a chip's. Profile on a phone, or read a runner's log."
 DECODED_ON_EMULATOR = 2  # tokens at the end of each window
 _EMULATOR_SECONDS = 70, 2.2  # for a call and for each of its tokens, per 10^9 weights, on a 2024 server core
 
@@ -66,7 +67,7 @@ class Runtime(ABC):
         """Stands for its results. Asking for it is the check that it can run."""
         if missing := self.missing():
             raise UserError(missing)
-        place = self.describe(), self.target.toolchain(), self.manifest["eos_ids"]
+        place = self.describe(), self.manifest["eos_ids"]
         return digest(files_key(self.folder, self.store), place, version_of(".runtimes", ".measure"))
 
     @abstractmethod
@@ -116,6 +117,10 @@ def cannot_run(target: Target) -> str | None:
     return f"The ExecuTorch on this machine has no {target.title} runtime. {target.runs_on}"
 
 
+def cannot_time(target: Target) -> str | None:
+    return _NO_SPEED if target.name == "qnn" else cannot_run(target)
+
+
 class Host(Runtime):
     """ExecuTorch's runtime, in a child process."""
 
@@ -153,6 +158,10 @@ class Emulator(Host):
     def describe(self) -> dict[str, str]:
         return super().describe() | {"runtime": f"Qualcomm's x86 HTP emulator for {self.manifest['options']['soc']}"}
 
+    @property
+    def key(self) -> str:
+        return digest(super().key, self.target.toolchain())
+
     def expected_time(self, tokens: int, decoded: int) -> str:
         return f" (about {spell_seconds(emulator_seconds(self.manifest, tokens, decoded))} on the emulator)"
 
@@ -160,19 +169,13 @@ class Emulator(Host):
         return self._stream(f"feeding:{function}", _Opener("emulator:EmulatedProgram", self.folder), *arguments)
 
     def measure(self, prompt_tokens: int, new_tokens: int, rounds: int) -> Generator[dict[str, Any], None, None]:
-        raise UserError("The emulator's speed says nothing about a chip's. Profile on a phone, or read a runner's log.")
+        raise UserError(_NO_SPEED)
 
 
 def emulator_seconds(manifest: dict[str, Any], tokens: int, decoded: int) -> float:
     per_call, per_token = _EMULATOR_SECONDS
     calls = -(-tokens // manifest["prefill"])
     return manifest["multiplies"] / 1e9 * ((calls + decoded) * per_call + calls * manifest["prefill"] * per_token)
-
-
-def spell_seconds(seconds: float) -> str:
-    if seconds < 100:
-        return f"{max(seconds, 1):.0f} s"
-    return f"{seconds / 60:.0f} min" if seconds < 6000 else f"{seconds / 3600:.1f} h"
 
 
 def on_this_machine(folder: Path, store: Store) -> Host:

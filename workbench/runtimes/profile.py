@@ -11,7 +11,7 @@ import numpy as np
 
 from workbench.measure.statistics import mean_interval
 from workbench.progress import track
-from workbench.runtimes.launch import Runtime
+from workbench.runtimes.launch import Host, Runtime
 
 _DELEGATE_OVERHEAD = "delegate overhead"  # set-up, and operators too quick for XNNPACK's microsecond clock
 
@@ -29,6 +29,7 @@ def profile(runtime: Runtime, prompt_tokens: int, new_tokens: int, rounds: int) 
         | {"peak_mb": last["peak_mb"], **loaded}
         | {"prompt_tokens": prompt_tokens, "new_tokens": new_tokens, "rounds": rounds}
         | {name: runtime.describe()[name] for name in ("runtime", "host")}
+        | {"on_phone": not isinstance(runtime, Host)}
         | {"measured": f"{datetime.now(UTC):%Y-%m-%d %H:%M} UTC"}
     )
     starts = runtime.manifest.get("first_instructions", {"model": 0})

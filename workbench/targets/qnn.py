@@ -76,9 +76,11 @@ class QNN(Target):
     def lengths(self, architecture: Architecture, context: int | None, prefill: int | None) -> Lengths:
         """A prefill length of 1 is the runner's kv mode, and any other its hybrid mode."""
         context = Lengths.choose(architecture.max_context, context, None).context
-        prefill = min(128, context // 4) if prefill is None else prefill
-        if not 1 <= prefill <= context // 2:
-            raise UserError(f"A prefill length of {prefill} does not fit. Choose from 1 (kv mode) to {context // 2}.")
+        # The runner does not apply a sliding window inside a chunk.
+        most = min(context // 2, *(kind.window or context for kind in architecture.attention_kinds))
+        prefill = min(128, context // 4, most) if prefill is None else prefill
+        if not 1 <= prefill <= most:
+            raise UserError(f"A prefill length of {prefill} does not fit. Choose from 1 (kv mode) to {most}.")
         return Lengths(context, prefill)
 
     def refusal(self, plan: Plan) -> str | None:
@@ -107,21 +109,27 @@ class QNN(Target):
                 )
         return None
 
-    def _part_mb(self, plan: Plan, part: str) -> float:
+    def weights_mb(self, plan: Plan, parts: list[str] | None = None) -> float:
         bits = 0
-        for layer, (rows, columns) in plan.architecture.matrices(part).items():
-            weights = plan.schemes[layer].weights
-            bits += weights.stored_bits(rows, columns) if weights else 16 * rows * columns
+        for part in parts or plan.architecture.parts:
+            for layer, (rows, columns) in plan.architecture.matrices(part).items():
+                weights = plan.schemes[layer].weights
+                bits += weights.stored_bits(rows, columns) if weights else 16 * rows * columns
         return bits / 8e6
+
+    def multiplies(self, plan: Plan, parts: list[str] | None = None) -> int:
+        """For each token, in the linear layers."""
+        shapes = (plan.architecture.matrices(part) for part in parts or plan.architecture.parts if part != EMBEDDING)
+        return sum(rows * columns for each in shapes for rows, columns in each.values())
 
     def megabytes(self, plan: Plan) -> float:
         """Prefill and decode each hold the weights, unless they share them. The compiler adds code and padding."""
-        return (1 if self.share_weights else 2) * sum(self._part_mb(plan, part) for part in plan.architecture.parts)
+        return (1 if self.share_weights else 2) * self.weights_mb(plan)
 
     def split(self, plan: Plan) -> list[list[str]]:
         """The parts of each shard: runs of blocks, with the embedding in the first and the head in the last."""
         blocks = plan.architecture.blocks
-        count = self.shards or min(len(blocks), int(sum(self._part_mb(plan, b) for b in blocks) // _SHARD_MB) + 1)
+        count = self.shards or min(len(blocks), int(self.weights_mb(plan, blocks) // _SHARD_MB) + 1)
         shards = [blocks[len(blocks) * index // count : len(blocks) * (index + 1) // count] for index in range(count)]
         shards[0].insert(0, EMBEDDING)
         shards[-1].append(HEAD)

@@ -34,11 +34,9 @@ class Vulkan(Target):
 
     def lengths(self, architecture: Architecture, context: int | None, prefill: int | None) -> Lengths:
         lengths = super().lengths(architecture, context, prefill)
-        if windows := [
-            kind.window for kind in architecture.attention_kinds if 0 < (kind.window or 0) < lengths.context
-        ]:
+        if (window := min(kind.window or lengths.context for kind in architecture.attention_kinds)) < lengths.context:
             raise UserError(
-                f"Vulkan's attention has no sliding window, and this model's is {min(windows)} tokens. "
+                f"Vulkan's attention has no sliding window, and this model's is {window} tokens. "
                 "Use a context no longer than that, or another target."
             )
         return lengths

@@ -71,7 +71,7 @@ def _wrap(method: Method) -> Sequence[Any]:
 
 
 def _tensor(name: str, role: str, x: Value) -> Any:
-    scheme, details, dtype, data = "UNDEFINED", {}, x.dtype, np.array([])
+    scheme, details, dtype, data = "UNDEFINED", dict[str, Any](), x.dtype, np.array([])
     if isinstance(x.data, Codes):
         (scheme, details, data), dtype = stored_weights(x.data), "int8"
     elif isinstance(x.data, Tensor):

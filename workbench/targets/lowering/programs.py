@@ -13,7 +13,7 @@ from executorch.exir.tensor import get_scalar_type, scalar_type_enum
 from workbench.targets.lowering.job import Metadata
 
 ALIGNMENT = 64
-Signature = Sequence[Mapping[str, Mapping[str, Any]]]  # what a delegate reads and writes: shape and dtype, by name
+Signature = Sequence[Mapping[str, Mapping[str, Any]]]  # the tensors that a delegate reads, writes and ignores
 
 
 def new_method(name: str, values: list[schema.EValue]) -> schema.ExecutionPlan:
@@ -41,7 +41,8 @@ def write_single_step(source: Path, destination: Path) -> Iterator[None]:
     file = deserialize_pte_binary(source.read_bytes())
     forward = next(plan for plan in file.program.execution_plan if plan.name == "forward")
     forward.values[forward.inputs[0]].val.sizes = [1, 1]
-    yield _save(file, destination)
+    _save(file, destination)
+    yield
 
 
 def allocate(plan: schema.ExecutionPlan, tensor: schema.Tensor) -> schema.AllocationDetails:
@@ -63,10 +64,10 @@ def chain(
 ) -> schema.ExecutionPlan:
     """A method that calls delegate after delegate. The caller owns the memory of its inputs and outputs."""
     tensors = {key: each for signature in signatures for side in signature for key, each in side.items()}
-    names, plan = list(dict.fromkeys([*inputs, *tensors])), new_method(name, [])
+    names, plan = list(tensors), new_method(name, [])
     plan.non_const_buffer_sizes = [0, 0]
     for key in names:
-        described = tensors.get(key) or tensors["window_mask"]  # the runner passes a mask that no block may read
+        described = tensors[key]
         kind, sizes = scalar_type_enum(getattr(torch, described["dtype"])), described["shape"]
         tensor = schema.Tensor(
             kind, 0, sizes, [*range(len(sizes))], False, 0, 0, None, schema.TensorShapeDynamism.STATIC
@@ -75,7 +76,7 @@ def chain(
             tensor.allocation_info = allocate(plan, tensor)
         plan.values.append(schema.EValue(tensor))
     plan.inputs, plan.outputs = [*map(names.index, inputs)], [*map(names.index, outputs)]
-    for index, (reads, writes) in enumerate(signatures):
+    for index, (reads, writes, _) in enumerate(signatures):
         data = schema.BackendDelegateDataReference(schema.DataLocation.INLINE, index)
         plan.delegates.append(schema.BackendDelegate(backend, data, [options]))
         call = schema.DelegateCall(index, [*map(names.index, [*reads, *writes])])

@@ -1,7 +1,7 @@
 """Write a program for Qualcomm's runner: static shapes, the cache as inputs and outputs, and a delegate per shard."""
 
 import json
-import math
+import time
 from collections.abc import Iterator, Mapping
 from functools import partial
 from pathlib import Path
@@ -10,10 +10,11 @@ from typing import Any
 import torch
 from torch import fx
 
+from workbench.isolation import peak_bytes
 from workbench.methods.graphs import Product, trace_part
 from workbench.methods.stages import PreparedLayers
 from workbench.methods.static import StaticLayers
-from workbench.model.architecture import Architecture, part_of
+from workbench.model.architecture import Architecture
 from workbench.model.decoder import Rope
 from workbench.recipe import EMBEDDING, HEAD
 from workbench.store import digest
@@ -25,59 +26,65 @@ from workbench.targets.lowering.programs import chain, write_methods
 from workbench.targets.qnn import QNN
 
 Parts = Mapping[str, tuple[fx.GraphModule, Mapping[str, Product]]]
-_BINARY, _SIGNATURES = "context.bin", "signatures.json"
+_BINARY, _RECORD = "context.bin", "shard.json"
 
 
 def write_program(job: Job, target: QNN, folder: Path, only_first: bool = False) -> Iterator[dict[str, Any]]:
     """Each shard is compiled apart and kept in the store, so memory follows one shard and a stopped export resumes."""
     plan, (context, prefill) = job.layers.plan, job.lengths
-    options = compile_options(target, in_fp16=not plan.static)
+    options, split = compile_options(target, in_fp16=not plan.static), target.split(plan)
     methods = {"kv_forward": 1} | ({"prefill_forward": prefill} if prefill > 1 else {})
 
     def compile_shard(parts: list[str], out: Path) -> None:
-        graphs = {part: _graph_of(job.layers, part) for part in parts}
+        began, graphs = time.perf_counter(), {part: _graph_of(job.layers, part) for part in parts}
         built = {name: _build(plan.architecture, graphs, tokens, context) for name, tokens in methods.items()}
         del graphs
         (out / _BINARY).write_bytes(compile_methods(built, options))
-        signatures = {name: [*map(_describe, (each.reads, each.writes))] for name, each in built.items()}
-        (out / _SIGNATURES).write_text(json.dumps(signatures))
+        record = {name: _signature(each) for name, each in built.items()}
+        cost = {"lowering_s": time.perf_counter() - began, "peak_mb": peak_bytes() / 1e6}
+        (out / _RECORD).write_text(json.dumps(record | {"cost": cost}))
 
-    shards = []
-    for parts in target.split(plan)[: 1 if only_first else None]:
-        stored = job.store.folder("shards", digest(job.key, parts), partial(compile_shard, parts))
-        shards.append((stored / _BINARY, json.loads((stored / _SIGNATURES).read_text())))
+    stored, lowered = [], split[:1] if only_first else split
+    for parts in lowered:
+        stored.append(job.store.folder("shards", digest(job.key, parts), partial(compile_shard, parts)))
         yield from [{}] * len(parts)
+    records = [json.loads((each / _RECORD).read_text()) for each in stored]
 
-    tensors = {k: v for _, signatures in shards for side in signatures["kv_forward"] for k, v in side.items()}
+    tensors = {name: each for record in records for side in record["kv_forward"] for name, each in side.items()}
+    masks = ["mask", "window_mask"] if "window_mask" in tensors else ["mask"]
     blocks = [block for block in plan.architecture.blocks if f"keys {block}" in tensors]
     caches = [f"{role} {block}" for role in ("keys", "values") for block in blocks]
-    inputs = ["tokens", "mask", *(["window_mask"] if "window_mask" in tensors else []), "positions", *caches]
+    inputs = ["tokens", *masks, "positions", *caches]
     outputs = ["logits" if "logits" in tensors else f"hidden {blocks[-1]}", *(f"new {name}" for name in caches)]
     window = next((kind.window for kind in plan.architecture.attention_kinds if kind.window), context)
     metadata = job.metadata() | {"get_sliding_window": [window], "get_max_seq_len": [context]}
     if encoding := tensors[outputs[0]]["encoding"]:
         metadata |= {"get_logits_scale": [encoding[0]], "get_logits_zero_point": [encoding[1]]}
     plans = [
-        chain(name, target.delegate, options, [each[name] for _, each in shards], inputs, outputs) for name in methods
+        chain(name, target.delegate, options, [each[name] for each in records], inputs, outputs) for name in methods
     ]
-    write_methods(folder / PROGRAM, plans, [binary.read_bytes() for binary, _ in shards], metadata)
-    lowered = [layer for layer in plan.shapes if part_of(layer) in blocks or (layer == HEAD and "logits" in tensors)]
+    write_methods(folder / PROGRAM, plans, [(each / _BINARY).read_bytes() for each in stored], metadata)
     yield {
         "cpu_operators": {},
-        "inputs": {name: (tensors.get(name) or tensors["window_mask"])["dtype"] for name in inputs},
-        "multiplies": sum(math.prod(plan.shapes[layer]) for layer in lowered),
+        "inputs": {name: tensors[name]["dtype"] for name in inputs},
         "output_encoding": encoding,
         "window": window,
-        "blocks_by_shard": [len(set(parts) - {EMBEDDING, HEAD}) for parts in target.split(plan)],
-    }
+        "multiplies": target.multiplies(plan, [part for parts in lowered for part in parts]),
+        "blocks_by_shard": [len(set(parts) - {EMBEDDING, HEAD}) for parts in split],
+    } | ({"cost": records[0]["cost"]} if only_first else {})
 
 
 def _graph_of(layers: PreparedLayers, part: str) -> tuple[fx.GraphModule, dict[str, Product]]:
     return layers.convert(part) if isinstance(layers, StaticLayers) else trace_part(layers, part)
 
 
-def _describe(values: Mapping[str, Value]) -> dict[str, Any]:
-    return {name: {"shape": x.shape, "dtype": x.dtype, "encoding": x.encoding} for name, x in values.items()}
+def _signature(method: Method) -> list[dict[str, Any]]:
+    """What it reads, what it writes, and what the runner passes even if no block reads it."""
+    ignored = {"mask": method.reads["window_mask"]} if "window_mask" in method.reads else {}
+    return [
+        {name: {"shape": x.shape, "dtype": x.dtype, "encoding": x.encoding} for name, x in side.items()}
+        for side in (method.reads, method.writes, ignored)
+    ]
 
 
 def _input_encoding(graph: fx.GraphModule, name: str) -> Encoding | None:
@@ -97,7 +104,7 @@ def _build(a: Architecture, parts: Parts, tokens: int, context: int) -> Method:
         rows.encoding = encoding
         return graph.reshape(rows, (tokens, 1, a.head_dim))
 
-    first, *_, last = [*parts, *parts]
+    first, last = next(iter(parts)), list(parts)[-1]
     if first == EMBEDDING:
         x = reads["tokens"] = Value((1, tokens), is_index=True)
     else:
