@@ -85,7 +85,9 @@ def main():
         stock = stock_scores(given.model, result.name, *tokens)
         row = {"preset": result.name, "stock_s": time.perf_counter() - began, "stock_kl": summarize(stock)["kl"]}
         ours = result.scores()
-        print(json.dumps(row | {"kl": summarize(ours)["kl"]} | difference(ours, stock).columns("gap")), flush=True)
+        print(
+            json.dumps(row | {"kl": summarize(ours)["kl"]} | difference(ours, stock, "kl").columns("gap")), flush=True
+        )
 
 
 if __name__ == "__main__":

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from workbench.benchmark import bench
+    from workbench.cluster import Ray
     from workbench.data.tasks import Task
     from workbench.data.text import Text
     from workbench.errors import UserError
@@ -15,6 +16,7 @@ if TYPE_CHECKING:
     from workbench.options import AWQ, GPTQ, HQQ, PEFT, Nearest, OnlineHadamard, QLoRA, QuaRot, SmoothQuant, SpinQuant
     from workbench.recipe import PRESETS, Recipe
     from workbench.runtimes.adb import Phone
+    from workbench.servers import read_vllm, serve_bench
     from workbench.study import Study
 
 __version__ = "0.1.0"
@@ -34,6 +36,7 @@ __all__ = [
     "Phone",
     "QLoRA",
     "QuaRot",
+    "Ray",
     "Recipe",
     "SmoothQuant",
     "SpinQuant",
@@ -44,11 +47,14 @@ __all__ = [
     "UserError",
     "bench",
     "read_logs",
+    "read_vllm",
+    "serve_bench",
 ]
 
 _HOMES = {"Text": "data.text", "UserError": "errors", "Export": "export", "Study": "study", "Phone": "runtimes.adb"}
 _HOMES |= dict.fromkeys(["FP8", "NF4", "Int", "Static"], "formats") | {"PRESETS": "recipe", "Recipe": "recipe"}
 _HOMES |= {"Task": "data.tasks", "Function": "functions", "bench": "benchmark", "read_logs": "logs"}
+_HOMES |= {"Ray": "cluster", "read_vllm": "servers", "serve_bench": "servers"}
 
 
 def __getattr__(name: str) -> Any:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import os
 import shutil
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -25,6 +26,7 @@ if TYPE_CHECKING:
 
 History = dict[str, Any]
 HISTORY = "history.json"
+_AGREED: set[str] = set()
 
 
 class Basis:
@@ -48,6 +50,18 @@ class Basis:
         folder = self.store.folder("tensors", key, write)
         shutil.rmtree(self.store.path("training", key), ignore_errors=True)  # what a run would have resumed from
         return folder
+
+    def _trained(self, key: str, compute: Callable[[], tuple[dict[str, Tensor], History]]) -> Path:
+        """Under torchrun all the processes train together, so none may hold the entry's lock meanwhile."""
+        if "TORCHELASTIC_RUN_ID" not in os.environ:
+            return self._folder(key, compute)
+        from workbench.methods.ranks import in_any
+
+        if key not in _AGREED and in_any(not self.store.path("tensors", key).exists()):
+            trained = compute()
+            self._folder(key, lambda: trained)
+        _AGREED.add(key)
+        return self._folder(key, compute)
 
     @property
     def _calibration(self) -> Windows:

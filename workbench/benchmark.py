@@ -16,7 +16,7 @@ from workbench.errors import UserError, describe_failure, first_line
 from workbench.measure.statistics import by_window, summarize
 from workbench.provenance import versions
 from workbench.recipe import RecipeLike
-from workbench.runtimes.adb import Phone
+from workbench.runtimes.adb import Connection, Phone
 from workbench.runtimes.launch import describe_host
 from workbench.study import Recipes, Study, by_name, check_names
 from workbench.values import replace_file, to_json
@@ -96,7 +96,10 @@ class _Runner:
 
     def _measure(self, study: Study, row: Row, recipe: RecipeLike) -> Row:
         (result,) = study.add({row["recipe"]: recipe})
-        export = result.export(row["target"], context=self.context, prefill=self.prefill).on(self.phone)
+        soc = Connection(self.phone).properties["soc"] if self.phone and row["target"] == "qnn" else None
+        export = result.export(row["target"], context=self.context, prefill=self.prefill, soc=soc or None).on(
+            self.phone
+        )
         measured = export.profile(again=True).rows[0]
         scores, windows = result.scores(export), study._pipeline.texts.evaluation
         row = measured | row | {name: measured[name] for name in ("context", "prefill")} | {"stage": "device"}

@@ -21,7 +21,7 @@ from workbench.model import peft
 from workbench.model.checkpoint import Checkpoint
 from workbench.model.plan import Plan
 from workbench.options import GPTQ, PEFT, QLoRA
-from workbench.recipe import Recipe
+from workbench.recipe import EMBEDDING, Recipe
 from workbench.store import Store, digest, version_of
 from workbench.texts import Texts
 
@@ -104,12 +104,21 @@ class Builder(Basis):
 
         return dict(self.store.json("sensitivities", self._sensitivity_key(), compute))
 
+    def _mix_key(self) -> str:
+        code = version_of(".analysis.mixing", ".targets.xnnpack")
+        return digest(self._sensitivity_key(), self.recipe.max_mb, self.draft.describe(), self.draft.adapters, code)
+
+    def has_plan(self) -> bool:
+        return self._plan is not None or self.store.path("mixes", self._mix_key()).exists()
+
+    def has_begun(self) -> bool:
+        """Whether some of its codes are already in the store."""
+        return self.has_plan() and self._stored_codes(self._rounded_key()).has(EMBEDDING)
+
     @property
     def plan(self) -> Plan:
         if self._plan is None:
-            code = version_of(".analysis.mixing", ".targets.xnnpack")
-            key = digest(self._sensitivity_key(), self.recipe.max_mb, self.draft.describe(), self.draft.adapters, code)
-            spelled = self.store.json("mixes", key, lambda: choose_formats(self.draft, self.sensitivity()))
+            spelled = self.store.json("mixes", self._mix_key(), lambda: choose_formats(self.draft, self.sensitivity()))
             chosen = {layer: format for layer, each in spelled.items() if (format := parse_format(each))}
             self._plan = Plan(self.recipe, self.draft.architecture, chosen)
         return self._plan
@@ -169,7 +178,7 @@ class Builder(Basis):
             self._stored_codes(self._backbone_key()).fill(codes)
             return {}, history
 
-        return self._folder(self._backbone_key(), compute)
+        return self._trained(self._backbone_key(), compute)
 
     def _backbone(self) -> StoredCodes:
         adapter = self.recipe.adapter
@@ -207,7 +216,7 @@ class Builder(Basis):
             with self._run(options, options.steps, self._adapted_key(), "training adapters") as run:
                 return train_adapters(self.basis(), self.plan, backbone, options, run)
 
-        return self._folder(self._adapted_key(), compute)
+        return self._trained(self._adapted_key(), compute)
 
     def adapters(self, device: str = "cpu") -> dict[str, Tensor]:
         """As they are before any merging."""

@@ -122,7 +122,8 @@ class ProgramEngine(Engine):
         return _PROGRAM_TOKENS_PER_ROUND
 
     def _likelihoods(self, requests: list[Request]) -> Arrays:
-        description = f"{self.name}: answering{self.runtime.expected_time(sum(len(r.inputs) for r in requests), 0)}"
+        fed = [*{tuple(each.context) for each in requests}, *(each.continuation[:-1] for each in requests)]
+        description = f"{self.name}: answering{self.runtime.expected_time([*map(len, fed)], 0)}"
         with closing(self.runtime.run("likelihoods", requests)) as answers:
             logprob, greedy = np.array(list(track(answers, description, "choice", len(requests)))).T
         return {"logprob": logprob, "greedy": greedy}

@@ -15,7 +15,7 @@ from workbench.runtimes.launch import Runtime, on_this_machine
 from workbench.runtimes.phone import on_phone
 from workbench.runtimes.profile import profile
 from workbench.store import Store, digest
-from workbench.targets.folder import PROGRAM, WEIGHTS, read_manifest
+from workbench.targets.folder import model_files, read_manifest
 
 
 class Export(View):
@@ -46,7 +46,7 @@ class Export(View):
     @property
     def mb(self) -> float:
         """The program and its weights, without the tokenizer."""
-        return sum((self.folder / name).stat().st_size for name in {PROGRAM, WEIGHTS} & {*self.manifest["files"]}) / 1e6
+        return sum(file.stat().st_size for file in model_files(self.folder)) / 1e6
 
     def _run_key(self, *parts: Any) -> str:
         return digest(self._runtime.key, parts)
@@ -98,6 +98,8 @@ class Export(View):
             "Calibration": manifest["calibration"] or "none",
             "Files": ", ".join(manifest["files"]),
         }
+        if manifest["target"] == "torchao":
+            return [Facts({name: facts[name] for name in ("Export", "Calibration")})]
         if shards := manifest.get("blocks_by_shard"):
             options = manifest["options"]
             twice = manifest["prefill"] > 1 and not options["share_weights"]

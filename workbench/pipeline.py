@@ -6,6 +6,8 @@ torch is imported only to compute something new, so that stored results come bac
 from __future__ import annotations
 
 import json
+import os
+import shutil
 from collections import defaultdict
 from contextlib import closing
 from dataclasses import asdict
@@ -14,15 +16,17 @@ from importlib import metadata
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import psutil
+
 from workbench import __version__
 from workbench.analysis.mixing import check_budget
+from workbench.analysis.resources import Needs, estimate
 from workbench.builder import Builder
 from workbench.data.tasks import Task
 from workbench.data.text import Text
 from workbench.engines import Engine, ProgramEngine, StageEngine
 from workbench.errors import UserError, WorkbenchError, first_line, unknown
 from workbench.exam import Exam, Examiner
-from workbench.isolation import stream
 from workbench.model.checkpoint import Checkpoint
 from workbench.model.plan import Plan
 from workbench.options import GPTQ
@@ -31,7 +35,7 @@ from workbench.recipe import RELEASED, Recipe
 from workbench.runtimes.launch import Runtime
 from workbench.saved import RECORD, SavedBuilder
 from workbench.store import Arrays, Store, digest, version_of
-from workbench.targets.folder import MANIFEST, MANIFEST_FORMAT, lowering_version
+from workbench.targets.folder import MANIFEST, MANIFEST_FORMAT, libraries, lowering_version
 from workbench.targets.target import Lengths, Target
 from workbench.texts import Texts
 
@@ -93,8 +97,9 @@ class Pipeline:
         """Round the GPTQ recipes that are still to be scored in groups, each of which shares a float pass."""
         alike = defaultdict(list)
         for model in models:
-            is_scored = self.store.path("scores", self._stage_key(model, "convert")).exists()
-            if isinstance(model.recipe.rounding, GPTQ) and not (is_scored or isinstance(model, SavedBuilder)):
+            if isinstance(model.recipe.rounding, GPTQ) and not (
+                self.is_scored(model) or isinstance(model, SavedBuilder)
+            ):
                 alike[model.pass_key()].append(model)
         architecture = self.checkpoint.architecture
         for group in alike.values():
@@ -102,6 +107,32 @@ class Pipeline:
             size = max(1, _SHARED_CALIBRATION_BYTES // (4 * tokens * (architecture.mlp_width + 2 * architecture.width)))
             for start in range(0, len(group), size):
                 group[start].rounded(*group[start + 1 : start + size])
+
+    def is_scored(self, model: Builder) -> bool:
+        """Asking computes nothing."""
+        return model.has_plan() and self.store.path("scores", self._stage_key(model, "convert")).exists()
+
+    def needs(self, model: Builder) -> Needs:
+        calibration = self.texts.for_rounding(model.draft).tokens.size if model.recipe.rounds_on_text else 0
+        return estimate(model.draft, calibration, self.texts.evaluation.tokens.size)
+
+    def check_resources(self, models: list[Builder]) -> None:
+        """Refuse what this machine cannot hold. On a GPU, only the disk is checked."""
+        for model in models:
+            if isinstance(model, SavedBuilder) or self.is_scored(model):
+                continue
+            needs, memory = self.needs(model), psutil.virtual_memory().total
+            if self.device == "cpu" and needs.memory > memory:
+                raise UserError(
+                    f"Recipe {model.name!r} needs about {needs.memory / 1e9:.1f} GB of memory, and this machine has "
+                    f"{memory / 1e9:.1f}. Use fewer calibration windows, GPTQ(refit=0) or HQQ(), or a larger machine."
+                )
+            free = shutil.disk_usage(self.store.root).free
+            if needs.disk > free and not model.has_begun():
+                raise UserError(
+                    f"Recipe {model.name!r} needs about {needs.disk / 1e9:.1f} GB in {self.store.root}, which has "
+                    f"{free / 1e9:.1f} free. Make room, or choose another store."
+                )
 
     def layers(self, model: Builder, stage: str) -> FloatLayers:
         self._check_stage(stage)
@@ -201,21 +232,15 @@ class Pipeline:
             **lengths._asdict(),
             **checkpoint.special_tokens,
             "versions": {"quant-workbench": __version__}
-            | {library: metadata.version(library) for library in ("torch", "torchao", "executorch")},
+            | {library: metadata.version(library) for library in libraries()},
         }
 
         def write(folder: Path) -> None:
             from workbench.targets.lowering.job import Job
 
             job = Job(model.layers("convert", "cpu"), lengths, checkpoint.special_tokens, self.store, program_key)
-            writer, parts = (
-                f"workbench.targets.lowering.{target.name}:write_program",
-                len(checkpoint.architecture.parts),
-            )
-            with closing(
-                stream(writer, job, target, folder, *extra, environment=target.environment(self.store))
-            ) as steps:
-                *_, layout = track(steps, f"{name}: exporting", "block", total=parts)
+            with closing(target.write(job, folder, *extra)) as steps:
+                *_, layout = track(steps, f"{name}: exporting", "block", total=len(checkpoint.architecture.parts))
             size = sum(file.stat().st_size for file in folder.iterdir()) / 1e6
             if size > (model.recipe.max_mb or size):
                 raise WorkbenchError(f"The export took {size:.3f} MB, more than was planned. Lower `max_mb` a little.")
@@ -234,6 +259,8 @@ def _resolve_device(device: str) -> str:
 
     device = ("cuda" if torch.cuda.is_available() else "cpu") if device == "auto" else device
     try:
+        if device == "cuda" and "LOCAL_RANK" in os.environ:  # under torchrun
+            torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
         torch.zeros(1, device=device)
     except (AssertionError, RuntimeError) as error:
         raise UserError(f"The device {device!r} is not available ({first_line(error)}). Use 'cpu' or 'auto'.") from None

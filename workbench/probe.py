@@ -12,6 +12,7 @@ from workbench.methods.calibration import Stream
 from workbench.methods.codes import round_activations
 from workbench.methods.importance import Watched, backpropagate
 from workbench.methods.layers import FloatLayers, Relayed
+from workbench.methods.static import StaticLayers
 from workbench.progress import track
 from workbench.recipe import EMBEDDING, HEAD
 from workbench.scoring import Reference, hidden_states, score_stage
@@ -58,6 +59,8 @@ class _Costed(Watched):
         error, of_inputs = run(self.after) - wanted, torch.zeros_like(wanted)
         if format := self.roundings.get(name):
             of_inputs = F.linear(round_activations(x, format) - x, self.base.weight(name))
+        elif isinstance(self.after, StaticLayers):
+            of_inputs = wanted + error - run(self.after.prepared)
         self.found[name][:, self.window] = (
             kl(error),
             kl(error - of_inputs),

@@ -48,6 +48,11 @@ class Scheme(NamedTuple):
     activations: Format | None = None
 
 
+# What torchao has GPU kernels for, and vLLM loads. The int4 kernel cannot take smaller groups.
+GPU_SCHEMES = {Scheme(each, activations) for each in (FP8(), Int(8)) for activations in (each, None)}
+GPU_SCHEMES |= {Scheme(Int(4, group)) for group in (128, 256)}
+
+
 class Recipe(Value):
     """How to quantize a model. `Recipe()` leaves it in float.
 
@@ -201,6 +206,7 @@ PRESETS = {
     "int4-gptq": _INT4.replace(rounding=GPTQ()),
     "int4-all": _INT4.replace(rounding=HQQ(), head=Int(4, group=32)),
     "int4-weight-only": _INT4.replace(rounding=GPTQ(), activations=None),
+    "int4-server": Recipe(weights=Int(4, group=128), embedding=None, head=None, rounding=GPTQ()),
     "spinquant": _INT4.replace(rounding=GPTQ(), rotation=SpinQuant()),
     "qlora": _INT4.replace(rounding=GPTQ(), adapter=QLoRA()),
     "auto": _INT4.replace(

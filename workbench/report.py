@@ -8,10 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from workbench.errors import UserError
-from workbench.runtimes.launch import cannot_time
 from workbench.study import Study
 from workbench.studyfile import StudyFile
-from workbench.targets import find_target
 from workbench.values import replace_file, to_json
 
 Row = dict[str, Any]
@@ -30,8 +28,7 @@ def write_report(path: Path, out: Path, store: Path | None = None) -> Study:
     study = settings.open(store)
     out.parent.mkdir(parents=True, exist_ok=True)
     wanted: dict[str, object] = {"export": settings.export, "tasks": settings.tasks, "diagnose": settings.diagnose}
-    target = find_target(settings.export.target) if settings.export else None
-    wanted |= {"at speed": target and not cannot_time(target)}  # an emulator would take an hour over the story
+    wanted |= {"at speed": settings.runs_quickly}
     skipped = {tag for tag, setting in wanted.items() if not setting}
     parameters = {"study_file": str(path), "store": store and str(store)}
     notebook = execute(Path(__file__).parent / "display" / "report.ipynb", parameters, skipped)
@@ -71,11 +68,11 @@ def _tables(settings: StudyFile, study: Study) -> dict[str, list[Row]]:
     if shipping := settings.export:
         export = best.export(shipping.target, context=shipping.context, prefill=shipping.prefill, soc=shipping.soc)
         tables["parity"] = best.parity(export).rows
-        if not cannot_time(find_target(shipping.target)):
+        if settings.runs_quickly:
             tables["profile"], text = export.profile().rows, export.generate(shipping.prompt)
             tables["generation"] = [{"recipe": best.name, "prompt": shipping.prompt, "text": text}]
     if settings.tasks:
-        tables["tasks"] = best.tasks(settings.tasks, export).rows
+        tables["tasks"] = best.tasks(settings.tasks, export if settings.runs_quickly else None).rows
     if settings.diagnose:
         tables["diagnosis"] = best.diagnose().rows
     return tables

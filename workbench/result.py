@@ -16,6 +16,7 @@ from workbench.data.tasks import Tasks, as_tasks
 from workbench.diagnosis import Diagnoser
 from workbench.display.accuracy import Accuracy
 from workbench.display.blocks import Block, Facts, Lead, Note, View
+from workbench.display.card import model_card
 from workbench.display.diagnosis import Diagnosis
 from workbench.display.methods import Outliers, Sensitivity, Training
 from workbench.display.trial import Trial
@@ -70,6 +71,7 @@ class Result(View):
     def scores(self, stage: str | Export = "convert") -> Arrays:
         """Per-token "kl", "nll" and "top1", each [windows, tokens]. An `Export` stands for the device stage."""
         self._model.check_text()
+        self._pipeline.check_resources([self._model])
         if not isinstance(stage, Export):
             return self._pipeline.scores(self._model, stage)
         runtime = self._exported(stage)._runtime
@@ -105,7 +107,7 @@ class Result(View):
         found = notes.of_plan(self.plan) + [notes.of_training(*run) for run in self._model.histories().items()]
         if isinstance(self.recipe.adapter, QLoRA) and self.recipe.adapter.data:
             found.append(self._pipeline.texts.examples(self.recipe.adapter)["note"])
-        if self.recipe.adapter and self.plan.merges:
+        if self.recipe.adapter and self.plan.merges and not self.plan.static:  # which cannot run them apart
             recipe = self.recipe.replace(adapter=self.recipe.adapter.replace(merge=False))
             apart = Result(self._model.with_recipe(recipe), self._pipeline)
             score, unit = ("nll", "the loss per token") if self.plan.is_tuned else ("kl", "KL")
@@ -239,7 +241,11 @@ class Result(View):
 
     def _row(self, stage: str, scores: Arrays, mb: float) -> dict[str, Any]:
         pipeline, (windows, length) = self._pipeline, scores["nll"].shape
-        schemes = [] if stage == "float" else self.plan.schemes.values()
+        schemes = [] if stage == "float" else list(self.plan.schemes.values())
+        if pipeline.device != "cpu" and stage == "convert":
+            from workbench.methods.gpu import uses_gpu_kernel
+
+            schemes = [each for each in schemes if not uses_gpu_kernel(each, pipeline.device)]
         return {
             "recipe": self.name,
             "stage": stage,
@@ -278,10 +284,12 @@ class Result(View):
         backend, lengths = self.check(target, context=context, prefill=prefill, **options)
         if missing := backend.missing():
             raise UserError(missing)
+        self._pipeline.check_resources([self._model])
         destination = None if out is None else Path(out).expanduser()
         if destination:
             check_destination(destination)
-        stored = self._pipeline.export(self._model, backend, lengths)
+        card = [model_card(self.row(), str(self.recipe), backend.caveat(self.plan))] if target == "torchao" else []
+        stored = self._pipeline.export(self._model, backend, lengths, *card)
         if destination:
             copy_export(stored, destination)
         return Export(destination or stored, store=self._pipeline.store.root)
@@ -305,7 +313,7 @@ class Result(View):
             raise UserError("An export's lengths and options are fixed. Leave them out, or name a target.")
         export, unavailable, failed = None, None, False
         if isinstance(target, str):
-            backend, (context, _) = self.check(target, context=context, prefill=prefill, **options)
+            backend, lengths = self.check(target, context=context, prefill=prefill, **options)
             unavailable = cannot_run(backend)
         self._model.check_text()
         if isinstance(target, Export):
@@ -315,7 +323,7 @@ class Result(View):
         runtime = export and export._runtime
         if runtime and not (unavailable := runtime.missing()):
             tokens = tokens or runtime.usual_tokens
-        extent, pipeline = self._extent(runtime.context if runtime else int(context or 0), tokens), self._pipeline
+        extent, pipeline = self._extent(runtime.context if runtime else lengths.context, tokens), self._pipeline
 
         scores = {stage: _first_tokens(self.scores(stage), *extent) for stage in pipeline.stages}
         float_mb = self.plan.parameters * pipeline.checkpoint.float_bits / 8e6

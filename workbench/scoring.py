@@ -48,7 +48,7 @@ def score_stage(
 
 @torch.no_grad()
 def score_program(runtime: Runtime, reference: Reference | None, tokens: np.ndarray, description: str) -> Arrays:
-    description += runtime.expected_time(tokens.size, DECODED_ON_EMULATOR * len(tokens))
+    description += runtime.expected_time([*map(len, tokens)], DECODED_ON_EMULATOR * len(tokens))
     # Closing ends the child at once, even while a notebook holds on to an interrupt's traceback.
     with (
         closing(runtime.run("stream_logits", tokens)) as chunks,

@@ -1,19 +1,23 @@
 """A study: one model, its text, and the recipes tried on it."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
 from workbench.analysis.accuracy import Entry, tabulate
 from workbench.analysis.comparison import PREFERENCES, compare, recommend, within_limits
 from workbench.analysis.sweep import grid, spell, summarize_seeds
+from workbench.cluster import Ray
 from workbench.data.tasks import Tasks, as_tasks
 from workbench.data.text import BUILTIN, TextLike, as_text
 from workbench.display.accuracy import Accuracy
 from workbench.display.blocks import Block, Facts, Table, View
+from workbench.display.estimate import Estimate
 from workbench.display.provenance import Provenance
+from workbench.display.serving import Serving
 from workbench.display.sweep import Sweep
 from workbench.display.views import Comparison
 from workbench.errors import UserError, describe_failure, unknown
@@ -25,6 +29,7 @@ from workbench.recipe import Recipe, RecipeLike, as_recipe
 from workbench.result import Result
 from workbench.runtimes.launch import cannot_time
 from workbench.saved import read_record
+from workbench.servers import ServingPlan
 from workbench.store import Store
 from workbench.targets import find_target
 
@@ -59,7 +64,9 @@ class Study(View):
         evaluation: TextLike = BUILTIN,
         store: str | Path | None = None,
         device: str = "cpu",
+        cluster: Ray | None = None,
     ) -> None:
+        self._cluster = cluster
         self._pipeline = Pipeline(model, as_text(calibration), as_text(evaluation), Store(store), device)
         self.name = self._pipeline.checkpoint.label
         self.results: dict[str, Result] = {}
@@ -98,15 +105,25 @@ class Study(View):
         added = self._check(recipes)
         for result in added:
             result._model.check_text()
+        if not (self._cluster and self._cluster.address):
+            self._pipeline.check_resources([result._model for result in added])
         for error in self._score(added):
             raise error
         return self
 
     def _score(self, results: list[Result]) -> list[Exception]:
         self._keep(results)
+        errors: list[Exception] = []
+        if self._cluster:
+            pending = [result for result in results if not self._pipeline.is_scored(result._model)]
+            for result, failure in zip(pending, self._farm_out([each.scores for each in pending]), strict=True):
+                if failure:
+                    errors.append(failure)
+                    self._fail(result.name, failure)
+            return errors
         with suppress(Exception):  # whichever recipe is at fault fails again by itself, below
+            self._pipeline.check_resources([result._model for result in results])
             self._pipeline.calibrate_together([result._model for result in results])
-        errors = []
         for result in results:
             try:
                 result.scores()
@@ -114,6 +131,32 @@ class Study(View):
                 errors.append(error)
                 self._fail(result.name, error)
         return errors
+
+    def _farm_out(self, jobs: list[Callable[[], object]]) -> list[Exception | None]:
+        if not (self._cluster and jobs):
+            return []
+        return self._cluster.run(jobs, self._pipeline.store, self._pipeline.device != "cpu", "Running on Ray")
+
+    def estimate(self) -> Estimate:
+        """The memory, disk and time that each recipe will take here. `add` the recipes first."""
+        from workbench.methods.speed import operations_per_second
+
+        rate, rows = operations_per_second(self._pipeline.device), []
+        for result in self._all_results():
+            memory, disk, operations = self._pipeline.needs(result._model)
+            rows.append(
+                {"recipe": result.name, "memory_gb": memory / 1e9, "disk_gb": disk / 1e9, "seconds": operations / rate}
+            )
+        return Estimate(rows)
+
+    def serve_bench(self, **settings: Any) -> Serving:
+        """Latency, throughput and serving, of the float model beside every recipe's checkpoint."""
+        plan, results = ServingPlan(**settings), self._all_results()
+        if not any(result._model.draft.is_source for result in results) and not self._pipeline.checkpoint.released:
+            results = self._check({"float model" if "float" in self.results else "float": "float"}) + results
+        for result in results:
+            result.check("torchao")
+        return plan.run({result.name: result.export("torchao") for result in results})
 
     def _fail(self, name: str, error: Exception) -> None:
         self.results.pop(name, None)
@@ -166,6 +209,8 @@ class Study(View):
             label = name or ("float model" if "float" in models else "float")
             engines = {(label, "float"): pipeline.engine(None, "float")} | engines
             engines.pop((str(name), "convert"), None)
+        # What the workers answer is in the store, and a failure of theirs shows again here.
+        self._farm_out([partial(take_all, exams, engine) for engine in engines.values()])
         entries = [
             Entry(name, {"recipe": name, "stage": stage}, take_all(exams, engine))
             for (name, stage), engine in engines.items()
@@ -177,6 +222,7 @@ class Study(View):
         *,
         target: str | None = None,
         max_mb: float | None = None,
+        soc: str | None = None,
         max_kl: float | None = None,
         max_perplexity: float | None = None,
         min_prefill_tok_s: float | None = None,
@@ -195,7 +241,7 @@ class Study(View):
             raise UserError("Speed is measured on an export. Name its target, as in target='xnnpack'.")
         if needs_speed and (why := cannot_time(find_target(str(target)))):
             raise UserError(why)
-        rows = [result.row() for result in self.candidates(target=target, max_mb=max_mb)]
+        rows = [result.row() for result in self.candidates(target=target, max_mb=max_mb, soc=soc)]
         rows, phrases = within_limits(rows, {"kl": max_kl, "perplexity": max_perplexity})
         if target and needs_speed:
             rows = [self[row["recipe"]].export(target).profile().rows[0] | row for row in rows]
@@ -210,9 +256,11 @@ class Study(View):
         """The model's revision, data hashes, seeds, versions and hardware."""
         return Provenance(provenance(self._pipeline, {name: result._model for name, result in self.results.items()}))
 
-    def candidates(self, *, target: str | None = None, max_mb: float | None = None) -> list[Result]:
+    def candidates(
+        self, *, target: str | None = None, max_mb: float | None = None, soc: str | None = None
+    ) -> list[Result]:
         """The quantized recipes that `target` can run, in files of at most `max_mb`."""
-        backend = find_target(target) if target else None
+        backend = find_target(target).with_options(soc=soc) if target else None
         drafts = {result: result._model.draft for result in self._all_results()}
         runnable = [r for r, plan in drafts.items() if plan.is_quantized and not (backend and backend.refusal(plan))]
         if not runnable:

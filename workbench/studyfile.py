@@ -9,7 +9,9 @@ from workbench.data.tasks import Task, as_task, as_tasks
 from workbench.data.text import BUILTIN, NAMED_SETS, Text
 from workbench.errors import UserError
 from workbench.recipe import PRESETS, Recipe, RecipeLike, as_recipe, within
+from workbench.runtimes.launch import cannot_time
 from workbench.study import Study, check_names
+from workbench.targets import find_target
 from workbench.targets.folder import check_destination
 from workbench.values import Value, read_toml
 
@@ -87,7 +89,7 @@ class StudyFile(Value):
         )
         results = study.add(self.recipes)
         study._pipeline.exams(tasks, [result._model for result in results])
-        first = study.candidates(target=self.limits.get("target"), max_mb=self.limits.get("max_mb"))[0]
+        first = study.candidates(**{name: self.limits.get(name) for name in ("target", "max_mb", "soc")})[0]
         if export:
             backend, _ = first.check(export.target, context=export.context, prefill=export.prefill, soc=export.soc)
             if missing := backend.missing():
@@ -97,6 +99,11 @@ class StudyFile(Value):
         return study
 
     @property
+    def runs_quickly(self) -> bool:
+        """Whether the export can be timed here. On an emulator, its text and tasks would take hours."""
+        return self.export is not None and not cannot_time(find_target(self.export.target))
+
+    @property
     def limits(self) -> dict[str, Any]:
         """What the recommended recipe must satisfy."""
-        return self.export.model_dump(exclude={"context", "prefill", "soc", "out", "prompt"}) if self.export else {}
+        return self.export.model_dump(exclude={"context", "prefill", "out", "prompt"}) if self.export else {}

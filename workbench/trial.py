@@ -26,7 +26,9 @@ def try_first_shard(pipeline: Pipeline, model: Builder, target: QNN, lengths: Le
 
         import torch
 
-        description = f"{model.name}: running the first shard{emulator.expected_time(tokens.size, DECODED_ON_EMULATOR)}"
+        description = (
+            f"{model.name}: running the first shard{emulator.expected_time([lengths.prefill], DECODED_ON_EMULATOR)}"
+        )
         began = time.perf_counter()
         with closing(emulator.run("stream_logits", tokens)) as chunks:
             got = np.concatenate(list(track(chunks, description, "call")))
@@ -39,8 +41,10 @@ def try_first_shard(pipeline: Pipeline, model: Builder, target: QNN, lengths: Le
 
     found = pipeline.store.json("trials", digest(emulator.key, tokens.tolist(), version_of(".trial")), compute)
     growth, whole = target.weights_mb(plan) / target.weights_mb(plan, parts), target.multiplies(plan)
-    predicted = emulator_seconds(manifest, tokens.size - DECODED_ON_EMULATOR, DECODED_ON_EMULATOR)
-    parity = emulator_seconds(manifest | {"multiplies": whole}, emulator.usual_tokens, 2 * DECODED_ON_EMULATOR)
+    predicted = emulator_seconds(manifest, [lengths.prefill], DECODED_ON_EMULATOR)
+    parity = emulator_seconds(
+        manifest | {"multiplies": whole}, [emulator.usual_tokens // 2] * 2, 2 * DECODED_ON_EMULATOR
+    )
     row: dict[str, Any] = {"recipe": model.name, "soc": target.soc, **lengths._asdict(), "tokens": tokens.size}
     row |= {"blocks": manifest["blocks_by_shard"][0], "shards": len(manifest["blocks_by_shard"]), **found}
     row |= manifest["cost"] | {"mb": (emulator.folder / PROGRAM).stat().st_size / 1e6}

@@ -28,7 +28,8 @@ def test_two_level_scales_survive_executorchs_own_rounding_of_them(seed, method)
 
 
 @pytest.mark.parametrize("family", ["gemma3_text", "qwen2", "granite"])
-def test_sixteen_bits_keep_transformers_logits_with_any_cache(family, tmp_path):
+def test_sixteen_bits_keep_transformers_logits_with_any_cache(family, tmp_path, monkeypatch):
+    monkeypatch.setattr("workbench.methods.static._QUERIES_AT_ONCE", 7 if family == "gemma3_text" else 512)
     layers = {"num_hidden_layers": 2} | (
         {} if family == "granite" else {"layer_types": tiny.MIXED_LAYERS["layer_types"][:2]}
     )
@@ -63,7 +64,10 @@ def test_one_huge_channel_is_blamed_on_convert_and_on_its_layer(tmp_path):
     assert (parity.blamed, parity.rows[0]["flow"]) == ("convert", "pt2e")
     assert "static activation ranges" in parity.verdict
     assert "libQnnHtp.so" in parity.rows[-1]["unavailable"] or "x86-64" in parity.rows[-1]["unavailable"]
-    assert {row["layer"] for row in result.diagnose().rows[:2]} == {
+    diagnosis = result.diagnose()
+    assert diagnosis.rows[0]["kl_activations"] > diagnosis.rows[0]["kl_weights"]
+    assert study.add({"next": diagnosis.suggestion})[0].recipe.activations == wb.Static(16)
+    assert {row["layer"] for row in diagnosis.rows[:2]} == {
         f"model.layers.1.mlp.{name}_proj" for name in ("up", "down")
     }
 
@@ -75,6 +79,7 @@ def test_one_huge_channel_is_blamed_on_convert_and_on_its_layer(tmp_path):
         ({"weights": "int8", "activations": "static12"}, "8 or 16"),
         ({"weights": "int8", "activations": "int8", "kv_cache": "static8"}, "needs static activations"),
         ({"preset": "16a8w", "kv_cache": "int8"}, r"Static\(8\)"),
+        ({"preset": "16a8w", "embedding": "int8-asym"}, "int8 or float"),
         ({"preset": "16a8w", "adapter": "qlora"}, "merge=True"),
         ({"preset": "16a8w", "weights": "static16"}, "not a number format"),
     ],
@@ -82,3 +87,9 @@ def test_one_huge_channel_is_blamed_on_convert_and_on_its_layer(tmp_path):
 def test_recipes_that_cannot_be_static(study, fields, message):
     with pytest.raises(wb.UserError, match=message):
         study.add({"bad": fields})
+
+
+def test_merged_adapters_reach_a_static_graph(one_block):
+    recipe = wb.PRESETS["16a8w"].replace(weights=wb.Int(4), adapter=wb.QLoRA(rank=2, steps=2, merge=True))
+    (row,) = wb.Study(one_block, evaluation=wb.Text(windows=2)).run({"merged": recipe}).compare().rows
+    assert 0 < row["kl"] < 0.1

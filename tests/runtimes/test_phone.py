@@ -34,6 +34,7 @@ def phone(tmp_path, monkeypatch):
         tmp_path / "bin/getprop",
         f'case $1 in ro.soc.model) echo SM8650;; *model) echo Pixel;; *) echo "{storage}";; esac',
     )
+    script(tmp_path / "bin/logcat", 'cat "$PHONE/log of ${4#--pid=}"')
     for name in ("llama_main", "executor_runner", "qnn_llama_runner"):
         libraries = f'export LD_LIBRARY_PATH="$QUALCOMM"; {python} {shlex.quote(str(STAND_IN / "runners.py"))} {name}'
         script(tmp_path / "my runners" / name, f'{libraries} "$@"')
@@ -123,7 +124,7 @@ def test_a_runner_that_hangs_dies_or_is_unplugged(phone, result, tmp_path):
         with pytest.raises(wb.UserError, match="did not answer in 2 s"):
             attempt()
 
-    script(phone.runners / "executor_runner", "read line; echo Missing operator >&2; exit 134")
+    script(phone.runners / "executor_runner", 'read line; echo Missing operator > "$PHONE/log of $$"; exit 134')
     parity = result.parity(export.on(phone))
     assert (parity.blamed, "Missing operator" in parity.rows[-1]["unavailable"]) == ("device", True)
     script(phone.runners / "executor_runner", 'read line; printf unplugged > "$PHONE/fault"; exit 1')

@@ -76,8 +76,8 @@ def test_mps_explains_itself():
         find_target("mps")
 
 
-def test_the_manuals_table_of_recipes_and_targets_is_true(one_block):
-    study = wb.Study(one_block)
+def test_the_manuals_table_of_recipes_and_targets_is_true(tmp_path):
+    study = wb.Study(tiny.save(tiny.make_model(hidden_size=128, intermediate_size=128, num_hidden_layers=1), tmp_path))
     manual = (Path(__file__).parents[2] / "docs/backends.md").read_text(encoding="utf-8")
     header, _, *rows = re.search(r"^\| Recipe .*?\n\n", manual, re.S | re.M)[0].strip().splitlines()
     stated = {}

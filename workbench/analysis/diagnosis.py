@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from workbench.formats import NF4, Format, Int, spell_format
+from workbench.formats import NF4, Format, Int, Static, spell_format
 from workbench.measure.statistics import mean_interval
 from workbench.model.architecture import part_of
 from workbench.model.plan import Plan
-from workbench.options import GPTQ, HQQ, PEFT, Nearest, OnlineHadamard
+from workbench.options import GPTQ, HQQ, PEFT, Nearest, OnlineHadamard, QuaRot
 from workbench.recipe import EMBEDDING, HEAD, Recipe
 from workbench.store import Arrays
 
@@ -152,7 +152,12 @@ def suggest(plan: Plan, layers: list[Row]) -> tuple[Recipe | None, str]:
     can_rotate = not (recipe.rotation or isinstance(recipe.adapter, PEFT))
     # One layer that costs most of it is better left in float: a rotation would spread its outlier over the weights.
     rotates = can_rotate and _activation_share([row for row in layers if row["share"] <= 0.5]) >= _LARGE_SHARE
-    if rotates:
+    if plan.static and _activation_share(layers) >= _LARGE_SHARE:  # a static graph has no float layers to turn to
+        changes |= {"rotation": QuaRot()} if can_rotate else {}
+        changes |= {"activations": Static(16)} if plan.static.bits < 16 else {}
+        remedies = {"rotation": "rotate the activations' outliers away", "activations": "give the activations 16 bits"}
+        reasons += [remedy for name, remedy in remedies.items() if name in changes]
+    elif rotates:
         changes["rotation"] = OnlineHadamard()
         reasons.append("spread the activations' outliers with online Hadamard transforms")
 
@@ -169,6 +174,7 @@ def suggest(plan: Plan, layers: list[Row]) -> tuple[Recipe | None, str]:
             overrides |= dict.fromkeys(
                 [EMBEDDING, HEAD] if plan.shares_head and layer in (EMBEDDING, HEAD) else [layer], finer
             )
+    overrides = {layer: each for layer, each in overrides.items() if each or not plan.static}
     if recipe.max_mb:
         changes["max_mb"] = round(1.1 * recipe.max_mb, 3)
         reasons.append("allow a tenth more bytes, which the search gives to the costliest layers")

@@ -210,3 +210,21 @@ def positions(rows: list[Row], ax: Axes | None = None) -> Axes:
     ax.plot(middles, mean, "o-", color=BLUE)
     ax.set(xlabel="Position in the context", ylabel="KL", xlim=(0, rows[-1]["stop"]), ylim=(0, None))
     return ax
+
+
+def by_load(rows: list[Row], varied: str, column: str, across: str, up: str, ax: Axes | None = None) -> Axes:
+    """Loads are evenly spaced, since one can be infinite. Dotted lines are 99th percentiles."""
+    ax, loads = _styled(ax, "y"), sorted({float(row[varied]) for row in rows})
+    tail = column.replace("_ms", "_p99_ms")
+    for model in dict.fromkeys(row["model"] for row in rows):
+        own = sorted((row for row in rows if row["model"] == model), key=lambda row: float(row[varied]))
+        places = [loads.index(float(row[varied])) for row in own]
+        (line,) = ax.plot(places, [row[column] for row in own], "o-", label=f" {model}")  # "_" would hide a name
+        if tail != column and all(tail in row for row in own):
+            ax.plot(places, [row[tail] for row in own], ":", color=line.get_color())
+            up = up.removesuffix("\n(dotted: 99th percentile)") + "\n(dotted: 99th percentile)"
+    ax.set_xticks(range(len(loads)), ["all at once" if math.isinf(load) else f"{load:g}" for load in loads])
+    ax.set(xlabel=across, ylabel=up, ylim=(0, None))
+    for text in ax.legend(frameon=False, loc="center left", bbox_to_anchor=(1, 0.5)).get_texts() if rows else ():
+        text.set_parse_math(False)
+    return ax

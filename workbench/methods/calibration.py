@@ -29,7 +29,12 @@ def gram(inputs: Iterable[Tensor]) -> Tensor:
         for start in range(0, x.shape[1], _GRAM_TILE):
             total[start : start + _GRAM_TILE, start:].addmm_(x[:, start : start + _GRAM_TILE].T, x[:, start:])
     assert total is not None
-    return total.triu() + total.triu(1).T
+    for start in range(0, len(total), _GRAM_TILE):
+        stop = start + _GRAM_TILE
+        corner = total[start:stop, start:stop]
+        corner.copy_(corner.triu() + corner.triu(1).T)
+        total[stop:, start:stop] = total[start:stop, stop:].T
+    return total
 
 
 def token_factors(importance: Mapping[str, Tensor], layers: Iterable[str]) -> tuple[Tensor, ...]:
@@ -113,14 +118,18 @@ class QuantizedStream(Stream):
             return {}
         hessian, drift, residual_drift = self._moments(layers, exact if self.options.refit else None)
         solver, codes = Solver(hessian, drift, self.options), {}
+        del hessian
         if self.grids:
             return {layer: solver.round_onto(self.source.weight(layer), self.grids(layer)) for layer in layers}
         for format, members in groupby(layers, lambda layer: self.plan.schemes[layer].weights):
             assert format is not None
             weights = {layer: self.source.weight(layer) for layer in members}
-            together, start = solver.quantize(torch.cat(list(weights.values())), format, residual_drift), 0
-            for layer, weight in weights.items():
-                codes[layer] = together.rows(start, start := start + len(weight))
+            sizes = {layer: len(weight) for layer, weight in weights.items()}
+            stacked = torch.cat([*weights.values()]) if len(weights) > 1 else weights.popitem()[1]
+            del weights
+            together, start = solver.quantize(stacked, format, residual_drift), 0
+            for layer, size in sizes.items():
+                codes[layer] = together.rows(start, start := start + size)
         return codes
 
     def _moments(self, layers: list[str], exact: Stream | None) -> tuple[Tensor, Tensor | None, Tensor | None]:

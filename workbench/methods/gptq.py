@@ -20,7 +20,7 @@ from workbench.methods.codes import (
 from workbench.methods.rounding import row_chunks
 from workbench.options import GPTQ
 
-_LAZY_COLUMNS = 64
+_LAZY_COLUMNS, _WEIGHTS_AT_ONCE = 64, 2**26
 _SHRINK_FACTORS = (1.1, 1.06, 1.02, 0.98, 0.94, 0.9, 0.86, 0.82, 0.75, 0.67, 0.58, 0.5)
 
 
@@ -37,7 +37,7 @@ class Solver:
         self.order = hessian.diagonal().argsort(descending=True, stable=True)
         # Factoring H in reverse order gives H = R R' with R upper triangular, and so inv(H) = U'U with U = inv(R).
         backwards = self.order.flip(0)
-        damped = hessian[backwards][:, backwards]
+        damped = hessian[backwards[:, None], backwards]
         damping = options.damping * (hessian.diagonal().mean().item() or 1.0)
         while True:
             damped.diagonal().add_(damping)
@@ -45,8 +45,13 @@ class Solver:
             if not failed:
                 break
             damping *= 10
-        identity = torch.eye(len(lower), device=lower.device)
-        self.upper = torch.linalg.solve_triangular(lower.flip(0, 1), identity, upper=True).contiguous()
+        del damped  # each of these is gigabytes in a large model
+        factor = lower.flip(0, 1)
+        del lower
+        inverse = torch.eye(len(factor), device=factor.device).T  # in LAPACK's order, so that it is solved in place
+        torch.linalg.solve_triangular(factor, inverse, upper=True, out=inverse)
+        del factor
+        self.upper = inverse.contiguous()
         self.restore = self.order.argsort()
 
     @property
@@ -61,6 +66,9 @@ class Solver:
 
     def quantize(self, weight: Tensor, format: Format, residual_drift: Tensor | None = None) -> Codes:
         """`residual_drift` is E'X, for the error E of the residual stream that the outputs are added to."""
+        if len(chunks := weight.split(size := max(1, _WEIGHTS_AT_ONCE // weight.shape[1]))) > 1:  # rows are independent
+            drifts = [None] * len(chunks) if residual_drift is None else residual_drift.split(size)
+            return Codes.concatenate([self.quantize(rows, format, d) for rows, d in zip(chunks, drifts, strict=True)])
         if self.drift is not None:
             # Part of the way to the least-squares map from the quantized inputs to the float outputs.
             missed = weight @ self.drift if residual_drift is None else torch.addmm(residual_drift, weight, self.drift)
@@ -78,18 +86,19 @@ class Solver:
         group_of = (self.order // (format.group or len(columns))).tolist()
         group_scales = scales[..., 0].T.contiguous().unbind()
         group_zeros = [None] * len(group_scales) if zeros is None else zeros[..., 0].T.contiguous().unbind()
-        spread, levels = self.spread, []
+        levels = []
         for start in range(0, len(columns), _LAZY_COLUMNS):
             stop = start + _LAZY_COLUMNS
             batch = columns[start:stop]
-            within = spread[start:stop, start:stop]
+            spread = self.upper[start:stop, start:] / self.upper.diagonal()[start:stop, None]
+            within = spread[:, :_LAZY_COLUMNS]
             for index, (column, shares) in enumerate(zip(batch.unbind(), within.unbind(), strict=True)):
                 group = group_of[start + index]
                 scale, zero = group_scales[group], group_zeros[group]
                 levels.append(nearest_levels(column, scale, zero, format))
                 column.addcmul_(centred(levels[-1], zero), scale, value=-1)  # the column now holds its error
                 batch[index + 1 :].addr_(shares[index + 1 :], column, alpha=-1)
-            columns[stop:].addmm_(spread[start:stop, stop:].T, batch, alpha=-1)
+            columns[stop:].addmm_(spread[:, _LAZY_COLUMNS:].T, batch, alpha=-1)
         return torch.stack(levels)[self.restore].T
 
 

@@ -1,16 +1,28 @@
 """The prepare and convert stages: two ways to run the same codes in PyTorch."""
 
 from collections.abc import Callable, Mapping
+from functools import partial
 
 import torch
 from torch import Tensor, nn
 
 from workbench.formats import NF4, Format, Int
 from workbench.methods.codes import NF4_LEVELS, Codes, centred, grouped, nearest_levels
+from workbench.methods.gpu import KernelLinear, uses_gpu_kernel
 from workbench.methods.layers import Adapted, Derived, FloatLayers, Linear, RoundTokens, Table, straight_through
 from workbench.model.architecture import Site
 from workbench.model.plan import Plan
 from workbench.quiet import quiet_imports
+from workbench.recipe import HEAD
+
+_WEIGHTS_AT_ONCE = 2**27
+
+
+class Slices(nn.ModuleList):
+    """A linear layer in runs of its outputs."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return torch.cat([each(x) for each in self], -1)
 
 
 class FakeQuantizedLinear(Linear):
@@ -60,7 +72,15 @@ class PreparedLayers(CacheRounded):
         return layer
 
     def quantized_linear(self, name: str) -> nn.Module:
-        return FakeQuantizedLinear(self.codes(name), self.bias(name), self.plan.schemes[name].activations)
+        return self._in_slices(name, partial(FakeQuantizedLinear, activations=self.plan.schemes[name].activations))
+
+    def _in_slices(self, name: str, build: Callable[[Codes, Tensor | None], nn.Module]) -> nn.Module:
+        """A call widens its weights several times over, which a huge head can afford only a slice at a time."""
+        codes = self.codes(name)
+        size = _WEIGHTS_AT_ONCE // codes.values.shape[1]
+        if name != HEAD or len(codes.values) <= size or codes.nested:
+            return build(codes, self.bias(name))
+        return Slices(build(codes.rows(start, start + size), None) for start in range(0, len(codes.values), size))
 
     def embedding(self, name: str) -> nn.Module:
         return Table(self.codes(name).dequantize() if self.plan.schemes[name].weights else self.weight(name))
@@ -70,9 +90,12 @@ class ConvertedLayers(PreparedLayers):
     """torchao's own quantized tensors, holding our codes."""
 
     def quantized_linear(self, name: str) -> nn.Module:
-        codes, activations = self.codes(name), self.plan.schemes[name].activations
-        in_torchao = isinstance(codes.format, Int) and activations == Int(8)
-        return Linear(torchao_tensor(codes, in_torchao), self.bias(name), None if in_torchao else activations)
+        weights, activations = scheme = self.plan.schemes[name]
+        if name != HEAD and uses_gpu_kernel(scheme, self.device) and not any(n % 16 for n in self.plan.shapes[name]):
+            return KernelLinear(self.codes(name), scheme, self.bias(name))
+        in_torchao = isinstance(weights, Int) and activations == Int(8)
+        rounding = None if in_torchao else activations
+        return self._in_slices(name, lambda codes, bias: Linear(torchao_tensor(codes, in_torchao), bias, rounding))
 
 
 def torchao_tensor(codes: Codes, int8_activations: bool) -> Tensor:

@@ -17,7 +17,7 @@ from workbench.progress import track
 from workbench.recipe import EMBEDDING, HEAD
 
 Ranges = dict[str, dict[str, list[float]]]  # by part and tensor: the least and the most
-MASKED = -1e30
+MASKED, _QUERIES_AT_ONCE = -1e30, 512
 _HEADROOM = 1.5  # other text goes beyond the calibration text's extremes, and 16 bits can spare half a bit
 
 
@@ -99,11 +99,15 @@ class StaticBlock(nn.Module):
         seen = cache.mask() if isinstance(cache, Branching) else visible(new, positions, self.kind.window)
         past = cache.past[:, :, : cache.start] if isinstance(cache, KVCache) and cache.start else None
         keys, values = x.new_zeros(self.no_past) if past is None else past
-        mask = torch.where(seen, 0.0, MASKED)[None, None]
-        x, keys, values = self.graph(x, rope.cos, rope.sin, mask, keys.permute(0, 2, 3, 1), values.transpose(1, 2))
+        keys, values, outputs = keys.permute(0, 2, 3, 1), values.transpose(1, 2), list[Tensor]()
+        for start in range(0, len(new), _QUERIES_AT_ONCE):  # the graph holds every score of a call
+            chunk = slice(start, start + _QUERIES_AT_ONCE)
+            mask = torch.where(seen[chunk, : cache.start + chunk.stop], 0.0, MASKED)[None, None]
+            output, *more = self.graph(x[:, chunk], rope.cos[chunk], rope.sin[chunk], mask, keys, values)
+            keys, values, outputs = torch.cat([keys, more[0]], 3), torch.cat([values, more[1]], 2), [*outputs, output]
         if isinstance(cache, KVCache):
-            cache.remember(keys.permute(0, 3, 1, 2), values.transpose(1, 2))
-        return x
+            cache.remember(keys[..., cache.start :].permute(0, 3, 1, 2), values[:, :, cache.start :].transpose(1, 2))
+        return torch.cat(outputs, 1)
 
 
 class _Rows(nn.Module):

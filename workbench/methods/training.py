@@ -14,6 +14,7 @@ from torch import Tensor
 
 from workbench.methods.backprop import run_blocks
 from workbench.methods.layers import FloatLayers
+from workbench.methods.ranks import place, summed
 from workbench.methods.storage import load_tensors, save_tensors
 from workbench.model.decoder import Head
 from workbench.model.walk import final_hidden
@@ -135,9 +136,9 @@ class Run:
     ) -> Row:
         """Leave the best values in `parameters`, and return what happened. `model` builds layers from them.
 
-        Without `step_loss`, each step takes one of the objective's batches.
+        Without `step_loss`, each step takes one of the objective's batches, which torchrun's processes share out.
         """
-        step_loss = step_loss or partial(self._batch_loss, model)
+        is_shared, step_loss = step_loss is None, step_loss or partial(self._batch_loss, model)
         groups = [{"params": [each.requires_grad_()], "lr": rates[name]} for name, each in parameters.items()]
         optimizer = torch.optim.Adam(groups, betas=(0.9, 0.98), eps=1e-12, fused=True)
         best = {name: each.detach().clone() for name, each in parameters.items()}
@@ -150,7 +151,7 @@ class Run:
             for step in range(len(history), self.steps + 1):
                 for group, rate in zip(optimizer.param_groups, (rates[name] for name in parameters), strict=True):
                     group["lr"] = rate * _schedule(step, self.steps)
-                loss = self._step(step, step_loss, optimizer, list(parameters.values()))
+                loss = self._step(step, step_loss, optimizer, list(parameters.values()), is_shared)
                 is_due = step % interval == 0 or step == self.steps
                 validation = self._validate(model) if is_due and math.isfinite(loss) else None
                 if validation is not None and validation < _best(history)["validation"]:
@@ -182,16 +183,24 @@ class Run:
         epoch, position = divmod(step - 1, len(batches))
         order = torch.randperm(len(batches), generator=torch.Generator().manual_seed(self.seed + epoch))
         batch = batches[int(order[position])]
-        total = self.objective.total(model(), batch, self.checkpointing)
+        rank, size = place()
+        share = Batch(*(None if each is None else each[rank::size] for each in batch))  # type: ignore[arg-type]
+        nothing = torch.zeros((), device=batch.tokens.device, requires_grad=True)
+        total = self.objective.total(model(), share, self.checkpointing) if len(share.tokens) else nothing
         # Every token weighs the same, whatever its batch.
-        return total * len(batches) / _counted(batches), total.item() / _counted([batch])
+        return total * len(batches) / _counted(batches), summed(total.detach().clone()).item() / _counted([batch])
 
     @torch.enable_grad()
-    def _step(self, step: int, loss: Loss, optimizer: torch.optim.Adam, parameters: list[Tensor]) -> float:
+    def _step(
+        self, step: int, loss: Loss, optimizer: torch.optim.Adam, parameters: list[Tensor], is_shared: bool
+    ) -> float:
         for each in parameters:
             each.grad = torch.zeros_like(each) if each.grad is None else each.grad.zero_()
         to_minimize, to_report = loss(step)
         to_minimize.backward()
+        for each in parameters if is_shared else ():
+            assert each.grad is not None
+            summed(each.grad)
         torch.nn.utils.clip_grad_norm_(parameters, 1.0)
         optimizer.step()
         return to_report

@@ -170,7 +170,7 @@ class Checkpoint:
             shutil.copyfile(file, folder / file.name)
 
 
-def load_tokenizer(folder: Path) -> Any:
+def load_tokenizer(folder: Path | str) -> Any:
     from transformers import AutoTokenizer
 
     try:

@@ -67,8 +67,10 @@ class Plan:
             raise UserError("`max_mb` mixes formats for XNNPACK. Beside static activations, use `overrides`.")
         if self.adapters:
             raise UserError("Static activations have no float path for adapters. Set `merge=True`.")
+        if self.schemes[EMBEDDING].weights not in (None, Int(8)):
+            raise UserError("Beside static activations, the embedding is int8 or float. Use one of those.")
         for layer, (weights, _) in self.schemes.items():
-            if not isinstance(weights, Int) and (weights or layer != EMBEDDING):
+            if not isinstance(weights, Int) and layer != EMBEDDING:
                 raise UserError(f"Static activations need integer weights, and {layer} has none. Give it int8.")
 
     def _check_formats(self) -> None:

@@ -97,7 +97,7 @@ class Connection:
 
     def execute(self, runner: str, flags: Mapping[str, object]) -> tuple[bytes, str]:
         """The phone has its own time-out, since stopping adb would leave the runner going."""
-        return self.shell(f"timeout {self.timeout + 5:.0f} {command(runner, flags)}")
+        return self.shell(command(runner, flags, f"timeout {self.timeout + 5:.0f}"))
 
     @cached_property
     def properties(self) -> dict[str, str]:
@@ -163,5 +163,13 @@ class Conversation:
         return bytes(answer)
 
 
-def command(runner: str, flags: Mapping[str, object]) -> str:
-    return shlex.join([f"./{runner}", *(f"--{name}={value}" for name, value in flags.items())])
+def command(runner: str, flags: Mapping[str, object], prefix: str = "") -> str:
+    """An Android build logs to logcat, so that process's lines are added to its standard error."""
+    words = [f"./{runner}", *(f"--{name}={value}" for name, value in flags.items())]
+    noted = shlex.join(["sh", "-c", 'echo $$ >pid; exec "$@"', "sh", *words])
+    return f'({prefix} {noted}; status=$?; logcat -d -s ExecuTorch --pid="$(cat pid)" >&2 2>/dev/null; exit $status)'
+
+
+def cut_short(what: str) -> UserError:
+    """For a runner that does not check its own writes."""
+    return UserError(f"The runner did not write all of {what}, so the phone's storage may be full. Free some.")

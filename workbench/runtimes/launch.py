@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import platform
 from abc import ABC, abstractmethod
-from collections.abc import Generator
+from collections.abc import Generator, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from functools import cache
@@ -13,10 +13,12 @@ from pathlib import Path
 from typing import Any
 
 from workbench.errors import UserError
+from workbench.formats import parse_format
 from workbench.isolation import stream
 from workbench.measure.requests import Prompt
 from workbench.model.checkpoint import load_tokenizer
 from workbench.progress import spell_seconds, track
+from workbench.recipe import Scheme
 from workbench.store import Store, digest, version_of
 from workbench.targets import find_target
 from workbench.targets.folder import files_key, read_manifest
@@ -24,13 +26,25 @@ from workbench.targets.target import Target
 
 # Attention calls torch's BLAS from the runtime's own threads. If that starts threads too, prefill slows down.
 HOST_ENVIRONMENT = {"OMP_NUM_THREADS": "1", "MKL_NUM_THREADS": "1"}
+_SERVER_SPEED = "A checkpoint is timed in a server. Use `study.serve_bench`, or `workbench serve-bench`."
 _NO_SPEED = "The emulator's speed says nothing about a chip's. Profile on a phone, or read a runner's log."
 DECODED_ON_EMULATOR = 2  # tokens at the end of each window
 _EMULATOR_SECONDS = 70, 2.2  # for a call and for each of its tokens, per 10^9 weights, on a 2024 server core
 
 
 @cache
-def describe_host() -> str:
+def default_device() -> str:
+    import torch
+
+    return "cuda" if torch.cuda.is_available() else "cpu"
+
+
+@cache
+def describe_host(device: str = "cpu") -> str:
+    if device != "cpu":
+        import torch
+
+        return torch.cuda.get_device_name(device)
     cpuinfo = Path("/proc/cpuinfo")
     lines = cpuinfo.read_text().splitlines() if cpuinfo.exists() else []
     processor = next((line.partition(":")[2].strip() for line in lines if line.startswith("model name")), "")
@@ -86,14 +100,14 @@ class Runtime(ABC):
     def measure(self, prompt_tokens: int, new_tokens: int, rounds: int) -> Generator[dict[str, Any], None, None]:
         """Yields the load time, each round's times, and then memory and a trace."""
 
-    def expected_time(self, tokens: int, decoded: int) -> str:
-        """For a progress bar, where the wait is long: of so many tokens in prefill and in decode."""
+    def expected_time(self, prefills: Sequence[int], decoded: int) -> str:
+        """For a progress bar, where the wait is long: of prompts of these lengths, and so many decode steps."""
         return ""
 
     def generate(self, prompts: list[Prompt], description: str) -> list[list[int]]:
         written: list[list[int]] = [[] for _ in prompts]
         total = sum(prompt.limit for prompt in prompts)
-        description += self.expected_time(sum(len(prompt.tokens) for prompt in prompts), total)
+        description += self.expected_time([len(prompt.tokens) for prompt in prompts], total)
         with closing(self.run("generate", prompts)) as tokens:
             for index, token in track(tokens, description, "token", total):
                 written[index].append(token)
@@ -118,7 +132,7 @@ def cannot_run(target: Target) -> str | None:
 
 
 def cannot_time(target: Target) -> str | None:
-    return _NO_SPEED if target.name == "qnn" else cannot_run(target)
+    return {"qnn": _NO_SPEED, "torchao": _SERVER_SPEED}.get(target.name) or cannot_run(target)
 
 
 class Host(Runtime):
@@ -162,8 +176,8 @@ class Emulator(Host):
     def key(self) -> str:
         return digest(super().key, self.target.toolchain())
 
-    def expected_time(self, tokens: int, decoded: int) -> str:
-        return f" (about {spell_seconds(emulator_seconds(self.manifest, tokens, decoded))} on the emulator)"
+    def expected_time(self, prefills: Sequence[int], decoded: int) -> str:
+        return f" (about {spell_seconds(emulator_seconds(self.manifest, prefills, decoded))} on the emulator)"
 
     def run(self, function: str, *arguments: Any) -> Generator[Any, None, None]:
         return self._stream(f"feeding:{function}", _Opener("emulator:EmulatedProgram", self.folder), *arguments)
@@ -172,14 +186,33 @@ class Emulator(Host):
         raise UserError(_NO_SPEED)
 
 
-def emulator_seconds(manifest: dict[str, Any], tokens: int, decoded: int) -> float:
+class Transformers(Host):
+    def missing(self) -> str | None:
+        from workbench.methods.gpu import missing_kernel
+
+        return missing_kernel(Scheme(*map(parse_format, self.manifest["scheme"])), default_device())
+
+    def describe(self) -> dict[str, str]:
+        runtime = " with ".join(f"{name} {metadata.version(name)}" for name in ("transformers", "torchao"))
+        return {"runtime": runtime, "host": describe_host(default_device()), "route": "prefill and decode"}
+
+    def run(self, function: str, *arguments: Any) -> Generator[Any, None, None]:
+        return stream(
+            f"workbench.runtimes.feeding:{function}", _Opener("pretrained:PretrainedProgram", self.folder), *arguments
+        )
+
+    def measure(self, prompt_tokens: int, new_tokens: int, rounds: int) -> Generator[dict[str, Any], None, None]:
+        raise UserError(_SERVER_SPEED)
+
+
+def emulator_seconds(manifest: dict[str, Any], prefills: Sequence[int], decoded: int) -> float:
     per_call, per_token = _EMULATOR_SECONDS
-    calls = -(-tokens // manifest["prefill"])
+    calls = sum(-(-tokens // manifest["prefill"]) for tokens in prefills)
     return manifest["multiplies"] / 1e9 * ((calls + decoded) * per_call + calls * manifest["prefill"] * per_token)
 
 
 def on_this_machine(folder: Path, store: Store) -> Host:
-    return (Emulator if read_manifest(folder)["target"] == "qnn" else Host)(folder, store)
+    return {"qnn": Emulator, "torchao": Transformers}.get(read_manifest(folder)["target"], Host)(folder, store)
 
 
 @dataclass

@@ -18,7 +18,7 @@ from workbench.errors import NativeError, UserError
 from workbench.isolation import stream
 from workbench.measure.requests import Prompt
 from workbench.model.checkpoint import load_tokenizer
-from workbench.runtimes.adb import Connection, Phone
+from workbench.runtimes.adb import Connection, Phone, cut_short
 from workbench.runtimes.launch import Runtime
 from workbench.runtimes.logs import parse_log
 from workbench.store import Store, digest
@@ -77,7 +77,7 @@ class OnPhone(Runtime):
         with self._writer():
             text, _ = self._generate(prompt.tokens, min(prompt.limit, self.context - len(prompt.tokens)), False)
         for end in self._tokenizer.convert_ids_to_tokens(self.manifest["eos_ids"]):
-            text = text.removesuffix(end)
+            text = text.partition(end)[0]  # Qualcomm's runner has end tokens of its own
         return text
 
     @cached_property
@@ -198,7 +198,9 @@ class QualcommRunner(OnPhone):
     def _generate(self, tokens: list[int], limit: int, timed: bool) -> tuple[str, str]:
         is_hybrid = 1 < self.manifest["prefill"] <= self.manifest["context"] - len(tokens)
         log = self._execute(tokens, seq_len=len(tokens) + limit, eval_mode=int(is_hybrid))
-        text = self.connection.take("text").decode(errors="replace").removeprefix("prompt.raw")  # its echo
+        _, echo, text = self.connection.take("text").decode(errors="replace").partition("prompt.raw")
+        if not echo:
+            raise cut_short("its text")
         return text, log
 
     def _trace(self) -> list[Any]:

@@ -13,6 +13,7 @@ from workbench.measure.statistics import mean_interval
 from workbench.progress import track
 from workbench.runtimes.launch import Host, Runtime
 
+_ENCLOSING = ("ETVK_EXECUTE", "ETVK_COMPUTE_GRAPH_EXECUTE")  # Vulkan's events that hold its other ones
 _DELEGATE_OVERHEAD = "delegate overhead"  # set-up, and operators too quick for XNNPACK's microsecond clock
 
 
@@ -44,8 +45,11 @@ def _event_rows(phase: str, calls: list[list[tuple[Any, ...]]], starts: dict[str
     for call, events in enumerate(calls):
         for name, instruction, in_delegate, start, end in events:
             layer, elapsed = layers[bisect_right(firsts, instruction) - 1], (end - start) / 1e6
+            if name in _ENCLOSING:
+                continue
             if in_delegate:
-                totals[layer, name.partition(" #")[0], True][call] += elapsed
+                shader = re.search(r'"kernel_name":\s*"([^"]+)"', name)
+                totals[layer, shader[1] if shader else name.partition(" #")[0], True][call] += elapsed
                 totals[layer, _DELEGATE_OVERHEAD, True][call] -= elapsed
             elif name == "DELEGATE_CALL":
                 totals[layer, _DELEGATE_OVERHEAD, True][call] += elapsed

@@ -7,8 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from workbench.errors import NativeError
-from workbench.runtimes.adb import Conversation, command
+from workbench.runtimes.adb import Conversation, command, cut_short
 from workbench.runtimes.feeding import Program, WholeChunks, dequantize
 
 
@@ -47,8 +46,8 @@ class DumpedProgram(WholeChunks):
     def _call(self, tokens: Sequence[int], start: int) -> Tensor:
         self.held[start:], encoding = tokens, self.manifest["output_encoding"]
         data, dtype = self.dump(self.held), np.dtype("<u2" if encoding else "<f4")
-        if len(data) != (size := len(self.held) * self.vocabulary * dtype.itemsize):
-            raise NativeError(f"The runner dumped {len(data)} bytes of logits, where {size} were due.")
+        if len(data) != len(self.held) * self.vocabulary * dtype.itemsize:
+            raise cut_short("its logits")
         return dequantize(np.frombuffer(data, dtype).reshape(-1, self.vocabulary)[start:], encoding)
 
     def window(self, tokens: Sequence[int]) -> Iterator[Tensor]:

@@ -4,10 +4,11 @@ from workbench.errors import UserError, unknown
 from workbench.targets.apple import MLX, CoreML
 from workbench.targets.qnn import QNN
 from workbench.targets.target import Target
+from workbench.targets.torchao import TorchAO
 from workbench.targets.vulkan import Vulkan
 from workbench.targets.xnnpack import XNNPACK
 
-TARGETS = {target.name: target for target in [XNNPACK(), Vulkan(), QNN(), CoreML(), MLX()]}
+TARGETS = {target.name: target for target in [XNNPACK(), Vulkan(), QNN(), CoreML(), MLX(), TorchAO()]}
 
 
 def find_target(name: str) -> Target:

@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 import tempfile
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -15,12 +16,23 @@ MANIFEST_FORMAT = "quant-workbench export 1"
 
 
 def lowering_version() -> str:
-    return version_of(".formats", ".model", ".methods", ".targets", "executorch", "torch", "torchao")
+    return version_of(".formats", ".model", ".methods", ".targets", *libraries())
+
+
+def libraries() -> list[str]:
+    return ["torch", "torchao", *(["executorch"] if find_spec("executorch") else [])]
+
+
+def model_files(folder: Path) -> list[Path]:
+    """The program and the weights, without the tokenizer."""
+    return sorted(
+        file for pattern in (PROGRAM, WEIGHTS, "model-*.safetensors", "config.json") for file in folder.glob(pattern)
+    )
 
 
 def files_key(folder: Path, store: Store) -> str:
     """A key for what the folder holds now, whatever its manifest says."""
-    return digest([store.file_hash(file) if file.exists() else None for file in (folder / PROGRAM, folder / WEIGHTS)])
+    return digest({file.name: store.file_hash(file) for file in model_files(folder)})
 
 
 def read_manifest(folder: Path) -> dict[str, Any]:

@@ -97,9 +97,8 @@ class QNN(Target):
             return f"{self.soc} cannot multiply two 16-bit tensors. Use kv_cache=Static(8)."
         for layer, (weights, _) in plan.schemes.items():
             if layer == EMBEDDING:
-                if weights not in (None, Int(8)):
-                    return f"Qualcomm's HTP cannot look up an embedding in {weights}. Use int8 or float."
-            elif isinstance(weights, Int) and weights.two_level and weights.bits == 4 and weights.group in _BLOCKS:
+                continue
+            if isinstance(weights, Int) and weights.two_level and weights.bits == 4 and weights.group in _BLOCKS:
                 if version < 69 or (plan.static.bits < 16 and layer != HEAD):
                     return "Block scales need Static(16) activations, and a chip from SM8450 on."
             elif not (is_symmetric(weights, 4, 8) and weights and not weights.group):

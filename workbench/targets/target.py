@@ -2,18 +2,25 @@
 
 import re
 from abc import ABC, abstractmethod
+from collections.abc import Generator
 from dataclasses import dataclass, fields, replace
 from importlib import metadata
 from importlib.util import find_spec
-from typing import Any, ClassVar, NamedTuple, Self
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
 
 from workbench.errors import UserError
 from workbench.formats import Format, Int
+from workbench.isolation import stream
 from workbench.model.architecture import Architecture
 from workbench.model.plan import Plan
 from workbench.store import Store
 
+if TYPE_CHECKING:
+    from workbench.targets.lowering.job import Job
+
 EXECUTORCH_VERSION = "1.5.1"
+FUSED = {"qkv_proj": ("q_proj", "k_proj", "v_proj"), "gate_up_proj": ("gate_proj", "up_proj")}
 _WHY_ON_CPU = {
     "embedding.*|flip": "{0} has no lookup in a table of this format",
     "custom_.*sdpa|update_cache|choose_qparams.*|quantize_per_token": "{0} has no attention with a cache, so it runs "
@@ -66,6 +73,11 @@ class Target(ABC):
     def environment(self, store: Store) -> dict[str, str]:
         """For the child processes that lower and run its programs."""
         return {}
+
+    def write(self, job: "Job", folder: Path, *extra: Any) -> Generator[dict[str, Any], None, None]:
+        """Yields after each part, and last of all what the manifest says about the program."""
+        writer = f"workbench.targets.lowering.{self.name}:write_program"
+        return stream(writer, job, self, folder, *extra, environment=self.environment(job.store))
 
     def toolchain(self) -> str | None:
         """Whatever decides a program's bytes or results, besides ExecuTorch."""

@@ -1,1 +1,1 @@
-"""From layers to a program. Everything here runs in a child process."""
+"""From layers to a program. All but `torchao` run in a child process."""

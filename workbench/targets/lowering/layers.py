@@ -15,11 +15,11 @@ from workbench.methods.stages import PreparedLayers, torchao_tensor
 from workbench.model.architecture import Site
 from workbench.model.plan import Plan
 from workbench.recipe import HEAD
+from workbench.targets.target import FUSED
 from workbench.targets.xnnpack import DENSE_HADAMARD
 
 Weights = Mapping[str, Tensor | Codes]  # by Hugging Face parameter name
 BRIDGE = "bridge.weight"
-FUSED = {"qkv_proj": ("q_proj", "k_proj", "v_proj"), "gate_up_proj": ("gate_proj", "up_proj")}
 
 
 def packed_values(codes: Codes) -> Tensor:

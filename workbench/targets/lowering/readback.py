@@ -13,7 +13,8 @@ from workbench.methods.layers import Derived, FloatLayers
 from workbench.methods.stages import ConvertedLayers, PreparedLayers
 from workbench.methods.storage import load_tensors, save_tensors
 from workbench.targets.folder import WEIGHTS
-from workbench.targets.lowering.layers import BRIDGE, FUSED, packed_values, part_weights, unpacked_values
+from workbench.targets.lowering.layers import BRIDGE, packed_values, part_weights, unpacked_values
+from workbench.targets.target import FUSED
 
 
 def find_differences(layers: PreparedLayers, folder: Path, out: Path) -> Iterator[str]:

@@ -11,13 +11,15 @@ from torch import Tensor, nn
 from workbench.formats import Int
 from workbench.methods.codes import Codes
 from workbench.methods.layers import Linear
-from workbench.methods.stages import torchao_tensor
+from workbench.methods.stages import Slices, torchao_tensor
 from workbench.targets.kernels import load_kernels
 from workbench.targets.lowering.attention import FloatAttention
 from workbench.targets.lowering.job import Job
 from workbench.targets.lowering.layers import ExportLayers
 from workbench.targets.lowering.whole import WholeModel, write_whole
 from workbench.targets.target import Target
+
+_INT8_OUTPUTS = 16384  # the widest texture. For up to four times that, the runtime asks for a shader that it lacks.
 
 
 class _Int8Linear(nn.Module):
@@ -51,8 +53,11 @@ class VulkanLayers(ExportLayers):
 
     def quantized(self, codes: Codes, bias: Tensor | None) -> nn.Module:
         if codes.format == Int(8):
-            return _Int8Linear(codes, bias)
-        return Linear(torchao_tensor(codes, int8_activations=bool(self.plan.recipe.activations)), bias)
+            starts = range(0, len(codes.values), _INT8_OUTPUTS)
+            biases = [None] * len(starts) if bias is None else bias.split(_INT8_OUTPUTS)
+            slices = list(map(_Int8Linear, (codes.rows(start, start + _INT8_OUTPUTS) for start in starts), biases))
+            return Slices(slices) if len(slices) > 1 else slices[0]
+        return Linear(torchao_tensor(codes, int8_activations=any(each for _, each in self.plan.schemes.values())), bias)
 
     def norm(self, name: str) -> nn.Module:
         return _Norm(self.tensor(f"{name}.weight"), self.architecture.norm_eps)

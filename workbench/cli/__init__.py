@@ -2,19 +2,38 @@
 
 import sys
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import typer
 
+from workbench.cli.shared import (
+    Calibration,
+    Context,
+    Device,
+    Evaluation,
+    Host,
+    Json,
+    Limit,
+    MaxMB,
+    Model,
+    Prefill,
+    RecipeName,
+    Runners,
+    Seed,
+    Serial,
+    Soc,
+    StoreFolder,
+    Target,
+    TaskNames,
+    Windows,
+    find_phone,
+    open_study,
+    read_recipes,
+    read_tasks,
+    show,
+    show_with_tasks,
+)
 from workbench.errors import UserError, WorkbenchError
-
-if TYPE_CHECKING:
-    from workbench.data.tasks import Task
-    from workbench.display.accuracy import Accuracy
-    from workbench.display.views import Rows
-    from workbench.recipe import RecipeLike
-    from workbench.runtimes.adb import Phone
-    from workbench.study import Study
 
 app = typer.Typer(
     help="Quantize a language model, compare the recipes, and export and check the winner.",
@@ -23,32 +42,6 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-
-_TEXT = "builtin, wikitext2, c4, a hub data set, or a txt, jsonl, csv or parquet file."
-Model = Annotated[str, typer.Argument(help="A hub id or a folder.")]
-RecipeName = Annotated[str, typer.Option(help="A preset such as int4-gptq, or a recipe file.")]
-Target = Annotated[str, typer.Option(help="xnnpack, vulkan, qnn, coreml or mlx.")]
-Calibration = Annotated[str, typer.Option(help=f"Text to calibrate on: {_TEXT}")]
-Evaluation = Annotated[str, typer.Option(help=f"Text to score on: {_TEXT}")]
-Windows = Annotated[int | None, typer.Option(help="How many windows of the evaluation text to score.  [default: 16]")]
-Context = Annotated[int | None, typer.Option(help="The KV cache's length.  [default: 2048, or the model's limit]")]
-Prefill = Annotated[int | None, typer.Option(help="The most tokens in one call.  [default: 128]")]
-StoreFolder = Annotated[Path | None, typer.Option(help="Where results are kept.  [default: the user's cache]")]
-MaxMB = Annotated[float | None, typer.Option(help="The size that the recipe auto must fit, in MB of exported files.")]
-TaskNames = Annotated[
-    list[str] | None,
-    typer.Option(
-        help="hellaswag, arc_easy, arc_challenge, piqa, lambada or wikitext; a file; NAME=FILE; or lm-eval:NAME. "
-        "Repeat it for each task."
-    ),
-]
-Limit = Annotated[int | None, typer.Option(help="How many of each task's items to draw at random.  [default: all]")]
-Seed = Annotated[int, typer.Option(help="The seed of that draw.")]
-Soc = Annotated[str | None, typer.Option(help="The Qualcomm chip.  [default: SM8650]")]
-Runners = Annotated[Path | None, typer.Option(help="Run on a phone, with the ExecuTorch runners in this folder.")]
-Serial = Annotated[str | None, typer.Option(help="Which phone, as `adb devices` lists it.")]
-Host = Annotated[str | None, typer.Option(help="The machine whose adb server has the phone: NAME or NAME:PORT.")]
-Json = Annotated[bool, typer.Option("--json", help="Print one JSON array of rows.")]
 
 
 @app.command()
@@ -62,14 +55,15 @@ def compare(
     calibration: Calibration = "builtin",
     evaluation: Evaluation = "builtin",
     windows: Windows = None,
+    device: Device = "cpu",
     store: StoreFolder = None,
     as_json: Json = False,
 ) -> None:
     """Rank recipes by quality and size."""
-    recipes, tasks = _recipes(recipe, max_mb), _tasks(task, limit, seed)
-    study = _study(model, recipes, calibration, evaluation, store, windows)
+    recipes, tasks = read_recipes(recipe, max_mb), read_tasks(task, limit, seed)
+    study = open_study(model, recipes, calibration, evaluation, store, windows, device=device)
     study._pipeline.exams(tasks, [result._model for result in study.add(recipes)])
-    _show_with_tasks(study.run(recipes).compare(), study.tasks(tasks) if tasks else None, as_json)
+    show_with_tasks(study.run(recipes).compare(), study.tasks(tasks) if tasks else None, as_json)
 
 
 @app.command()
@@ -92,16 +86,17 @@ def parity(
     calibration: Calibration = "builtin",
     evaluation: Evaluation = "builtin",
     windows: Windows = None,
+    device: Device = "cpu",
     store: StoreFolder = None,
     as_json: Json = False,
 ) -> None:
     """Score float, prepare, convert and device, and say where quality went."""
     from workbench.export import Export
 
-    recipes, tasks = _recipes([recipe], max_mb), _tasks(task, limit, seed)
-    phone = _phone(runners, serial, host, target)
+    recipes, tasks = read_recipes([recipe], max_mb), read_tasks(task, limit, seed)
+    phone = find_phone(runners, serial, host, target)
     options: dict[str, Any] = {"context": context, "prefill": prefill, "soc": soc}
-    study = _study(model, recipes, calibration, evaluation, store, windows, target)
+    study = open_study(model, recipes, calibration, evaluation, store, windows, target, device=device)
     (result,) = study.add(recipes)
     study._pipeline.exams(tasks, [result._model])
     files = Export(export, store=store) if export else None
@@ -111,7 +106,7 @@ def parity(
     checked = result.parity(files or target, tokens=tokens, **options)
     if tasks and not (files or checked.rows[-1].get("unavailable")):
         files = result.export(target, **options)
-    _show_with_tasks(checked, result.tasks(tasks, files) if tasks else None, as_json)
+    show_with_tasks(checked, result.tasks(tasks, files) if tasks else None, as_json)
 
 
 @app.command()
@@ -126,16 +121,17 @@ def diagnose(
     max_mb: MaxMB = None,
     calibration: Calibration = "builtin",
     evaluation: Evaluation = "builtin",
+    device: Device = "cpu",
     store: StoreFolder = None,
     as_json: Json = False,
 ) -> None:
     """Rank the layers by what quantizing each one costs, and suggest a recipe."""
     from workbench.export import Export
 
-    recipes = _recipes([recipe], max_mb)
-    (result,) = _study(model, recipes, calibration, evaluation, store).add(recipes)
+    recipes = read_recipes([recipe], max_mb)
+    (result,) = open_study(model, recipes, calibration, evaluation, store, device=device).add(recipes)
     found = result.diagnose(Export(export, store=store) if export else stage, against, context=context)
-    _show(found, found.rows, as_json)
+    show(found, found.rows, as_json)
     if suggest and found.suggestion:
         found.suggestion.save(suggest)
         print(f"Wrote {suggest}. Run it with --recipe.", file=sys.stderr)
@@ -169,11 +165,11 @@ def bench(
 
     found = benchmark.bench(
         [name.strip() for name in models.split(",") if name.strip()],
-        _recipes(recipe, max_mb),
+        read_recipes(recipe, max_mb),
         target or "xnnpack",
         context=context,
         prefill=prefill,
-        phone=_phone(runners, serial, host, *target or []),
+        phone=find_phone(runners, serial, host, *target or []),
         baseline=baseline,
         speed_tolerance=speed_tolerance,
         out=out,
@@ -181,7 +177,7 @@ def bench(
         evaluation=Text(evaluation, windows=windows),
         store=store,
     )
-    _show(found, found.rows, as_json)
+    show(found, found.rows, as_json)
     if not found.passed:
         if as_json:
             print(found, file=sys.stderr)
@@ -202,15 +198,16 @@ def export(
     max_mb: MaxMB = None,
     calibration: Calibration = "builtin",
     evaluation: Evaluation = "builtin",
+    device: Device = "cpu",
     store: StoreFolder = None,
     as_json: Json = False,
 ) -> None:
     """Write a program, with its tokenizer and manifest."""
-    recipes = _recipes([recipe], max_mb)
-    (result,) = _study(model, recipes, calibration, evaluation, store, target=target).add(recipes)
+    recipes = read_recipes([recipe], max_mb)
+    (result,) = open_study(model, recipes, calibration, evaluation, store, target=target, device=device).add(recipes)
     options = {"soc": soc, "shards": shards, "share_weights": share_weights or None}
     exported = result.export(target, out, context=context, prefill=prefill, **options)
-    _show(exported, [exported.row() | {"folder": str(out)}], as_json)
+    show(exported, [exported.row() | {"folder": str(out)}], as_json)
 
 
 @app.command()
@@ -234,12 +231,12 @@ def profile(
     from workbench.runtimes.launch import cannot_time
     from workbench.targets import find_target
 
-    recipes, phone = _recipes([recipe], max_mb), _phone(runners, serial, host, target)
+    recipes, phone = read_recipes([recipe], max_mb), find_phone(runners, serial, host, target)
     if not phone and (why := cannot_time(find_target(target))):
         raise UserError(why)
-    (result,) = _study(model, recipes, calibration, evaluation, store, target=target).add(recipes)
+    (result,) = open_study(model, recipes, calibration, evaluation, store, target=target).add(recipes)
     measured = result.export(target, context=context, prefill=prefill, soc=soc).on(phone).profile(again=True)
-    _show(measured, measured.rows, as_json)
+    show(measured, measured.rows, as_json)
 
 
 @app.command()
@@ -253,7 +250,43 @@ def report(
     from workbench.report import write_report
 
     comparison = write_report(study, out, store).compare()
-    _show(f"{comparison}\n\nWrote {out}, and its notebook, CSV and JSON.", comparison.rows, as_json)
+    show(f"{comparison}\n\nWrote {out}, and its notebook, CSV and JSON.", comparison.rows, as_json)
+
+
+@app.command()
+def serve_bench(
+    model: Annotated[str | None, typer.Argument(help="A hub id or a folder.  [default: those of --tests]")] = None,
+    recipe: Annotated[list[str] | None, typer.Option(help="Timed beside float. Repeat it for each recipe.")] = None,
+    tests: Annotated[list[Path] | None, typer.Option(help="A file of test definitions. Repeat it for each.")] = None,
+    only: Annotated[str, typer.Option(help="Run the tests whose names match this pattern.")] = "*",
+    batch_size: Annotated[list[int] | None, typer.Option(help="Repeat it for each.  [default: 1, 8]")] = None,
+    rate: Annotated[list[float] | None, typer.Option(help="Requests per second.  [default: 1, inf]")] = None,
+    input_tokens: int = 128,
+    output_tokens: int = 32,
+    prompts: int = 16,
+    engine: Annotated[str, typer.Option(help="vllm or transformers.  [default: vllm, if installed]")] = "auto",
+    calibration: Calibration = "builtin",
+    device: Device = "cpu",
+    store: StoreFolder = None,
+    as_json: Json = False,
+) -> None:
+    """Time latency, throughput and serving. Exits with 1 if a test fails."""
+    from workbench import servers
+
+    settings: dict[str, Any] = {"tests": tests or [], "only": only, "engine": engine, "prompts": prompts}
+    settings |= {"input_tokens": input_tokens, "output_tokens": output_tokens}
+    settings |= {name: value for name, value in (("batch_sizes", batch_size), ("rates", rate)) if value}
+    if recipe and not model:
+        raise UserError("--recipe needs a model to quantize. Name one.")
+    if model and recipe:
+        study = open_study(model, recipes := read_recipes(recipe, None), calibration, "builtin", store, device=device)
+        study.add(recipes)
+        found = study.serve_bench(**settings)
+    else:
+        found = servers.serve_bench({model: model} if model else None, **settings)
+    show(found, found.rows, as_json)
+    if not found.passed:
+        raise typer.Exit(1)
 
 
 @app.command()
@@ -265,7 +298,7 @@ def logs(
     from workbench.logs import read_logs
 
     found = read_logs(*(f"{sys.stdin.buffer.read().decode(errors='replace')}\n" if str(f) == "-" else f for f in files))
-    _show(found, found.rows, as_json)
+    show(found, found.rows, as_json)
 
 
 @app.command()
@@ -282,63 +315,9 @@ def check(
     table = Table(
         [{"Check": row["check"], "OK": "yes" if row["ok"] else "no", "Detail": row["detail"]} for row in rows]
     )
-    _show(table.text(), rows, as_json)
+    show(table.text(), rows, as_json)
     if model and not rows[-1]["ok"]:
         raise typer.Exit(1)
-
-
-def _recipes(names: list[str], max_mb: float | None) -> dict[str, "RecipeLike"]:
-    from workbench.recipe import within
-
-    if max_mb is not None and "auto" not in names:
-        raise UserError("--max-mb is for --recipe auto. Add that, or write `max_mb` in a recipe file.")
-    return {name: within(name, max_mb) for name in names}
-
-
-def _phone(runners: Path | None, serial: str | None, host: str | None, *targets: str) -> "Phone | None":
-    from workbench.runtimes.phone import connect
-
-    if not runners and (serial or host):
-        raise UserError("A phone needs ExecuTorch's runners, built for Android. Name their folder with --runners.")
-    return connect(runners, serial, host, targets) if runners else None
-
-
-def _tasks(names: list[str] | None, limit: int | None, seed: int) -> list["Task"]:
-    from workbench.data.tasks import as_tasks
-
-    if limit is not None and not names:
-        raise UserError("--limit is for --task. Add one, or use --windows for the evaluation text.")
-    return as_tasks(names, limit, seed) if names else []
-
-
-def _study(
-    model: str,
-    recipes: dict[str, "RecipeLike"],
-    calibration: str,
-    evaluation: str,
-    store: Path | None,
-    windows: int | None = None,
-    target: str | None = None,
-) -> "Study":
-    from workbench.data.text import Text
-    from workbench.study import Study, check_names
-
-    check_names(recipes.values(), target)
-    return Study(model, calibration=calibration, evaluation=Text(evaluation, windows=windows), store=store)
-
-
-def _show(view: object, rows: list[dict[str, Any]], as_json: bool) -> None:
-    from workbench.values import to_json
-
-    print(to_json(rows) if as_json else view)
-
-
-def _show_with_tasks(view: "Rows", accuracy: "Accuracy | None", as_json: bool) -> None:
-    _show(
-        f"{view}\n\n{accuracy}" if accuracy else view,
-        accuracy.merged_into(view.rows) if accuracy else view.rows,
-        as_json,
-    )
 
 
 def main() -> None:

@@ -1,0 +1,130 @@
+"""Hugging Face checkpoints, in plain transformers, and as vLLM's loader reads them."""
+
+import json
+
+import pytest
+import torch
+import transformers
+from safetensors import safe_open
+from torchao.core.config import config_from_dict
+from torchao.prototype.safetensors.safetensors_support import unflatten_tensor_state_dict
+from torchao.quantization import quantize_
+
+import workbench as wb
+from tests import tiny
+from workbench.methods.gpu import missing_kernel
+from workbench.recipe import Scheme
+
+FLOAT_TABLES = {"embedding": None, "head": None}
+FUSED_ONLY = wb.QuaRot(use=("R1", "R2"))
+WIDE = {"hidden_size": 128, "intermediate_size": 256, "num_hidden_layers": 1}
+
+
+def add(tmp_path, recipe, family="llama", device="cpu", **changes):
+    folder = tiny.save(tiny.make_model(family, **changes), tmp_path / "model")
+    return wb.Study(folder, evaluation=wb.Text(windows=2), device=device).add({"recipe": recipe})[0]
+
+
+def as_vllm_reads(folder):
+    """File by file, each with its own metadata."""
+    tensors = {}
+    for path in sorted(folder.glob("*.safetensors")):
+        with safe_open(path, "pt") as file:
+            found, leftover = unflatten_tensor_state_dict({k: file.get_tensor(k) for k in file.keys()}, file.metadata())  # noqa: SIM118
+        assert not leftover
+        tensors |= found
+    return tensors, json.loads((folder / "config.json").read_text())["quantization_config"]
+
+
+@pytest.mark.parametrize(
+    ("family", "recipe"),
+    [
+        ("gemma3_text", wb.PRESETS["fp8-weight-only"].replace(rotation=FUSED_ONLY)),
+        ("gemma3_text", wb.PRESETS["int8"].replace(**FLOAT_TABLES)),
+        ("llama", wb.Recipe(weights=wb.Int(8), rotation=FUSED_ONLY, overrides={"layers.1.mlp": None})),
+        ("granite", wb.Recipe(weights=wb.FP8(), rounding=wb.GPTQ(windows=2), scaling=wb.SmoothQuant())),
+        ("qwen2", wb.Recipe(rotation=FUSED_ONLY)),
+    ],
+)
+def test_plain_transformers_gives_the_convert_stages_logits(family, recipe, tmp_path):
+    result, tokens = add(tmp_path, recipe, family), tiny.random_tokens(3, 40)
+    export = result.export("torchao", tmp_path / "out")
+    model, report = transformers.AutoModelForCausalLM.from_pretrained(export.folder, output_loading_info=True)
+    assert not any(report.values())
+    got, want, exact = model(tokens).logits, result.module()(tokens), result.module("float")(tokens)
+    if recipe.activations:  # a flipped rounding moves the tokens after it
+        assert (got - want).norm() < 0.5 * (want - exact).norm()
+    else:
+        torch.testing.assert_close(got, want, atol=3e-4, rtol=0)
+    assert f"{result.row()['kl']:.4f}" in (export.folder / "README.md").read_text()
+    assert str(tmp_path) not in (export.folder / "README.md").read_text() + (export.folder / "config.json").read_text()
+
+
+def test_the_device_stage_reloads_a_bf16_multimodal_source_as_text(tmp_path):
+    text = tiny.COMMON | tiny.FAMILIES["gemma3_text"]
+    vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 1}
+    config = transformers.Gemma3Config(
+        text_config=text, vision_config=vision | {"image_size": 32}, mm_tokens_per_image=4
+    )
+    tiny.save(tiny.randomize(transformers.Gemma3ForConditionalGeneration(config)).bfloat16(), tmp_path)
+    (result,) = wb.Study(tmp_path, evaluation=wb.Text(windows=2)).add("fp8-weight-only")
+    *_, convert, device = result.parity("torchao").rows
+    assert device["kl"] == pytest.approx(convert["kl"], rel=1e-3)
+    assert device["runtime"].startswith("transformers")
+
+
+@pytest.mark.parametrize("preset", ["int8", "fp8-weight-only"])
+def test_vllm_can_copy_our_tensors_into_its_own_fused_layer(preset, tmp_path):
+    result = add(tmp_path, wb.PRESETS[preset].replace(overrides={"layers.0.mlp": None}))
+    tensors, config = as_vllm_reads(result.export("torchao").folder)
+    assert "model.layers.0.mlp.gate_up_proj" in config["modules_to_not_convert"]
+    quantize_(
+        fused := torch.nn.Sequential(torch.nn.Linear(64, 192, bias=False)),
+        config_from_dict(config["quant_type"]["default"]),
+    )
+    for index, name in enumerate(f"model.layers.1.mlp.{each}_proj" for each in ("gate", "up")):
+        rows = fused[0].weight.data.narrow(0, 96 * index, 96)
+        rows.copy_(tensors[f"{name}.weight"])
+        assert rows.dequantize().equal(result._model.codes()(name).dequantize())
+    assert type(tensors["model.embed_tokens.weight"]) is torch.Tensor
+
+
+def test_int4_holds_our_gptq_codes_in_the_kernels_packing(tmp_path):
+    result = add(tmp_path, wb.PRESETS["int4-server"].replace(rounding=wb.GPTQ(windows=2)), **WIDE)
+    tensors, config = as_vllm_reads((export := result.export("torchao")).folder)
+    layer = "model.layers.0.mlp.down_proj"
+    stored = tensors[f"{layer}.weight"].narrow(0, 64, 64)  # torchao's own slicing, which knows the layout
+    nibbles = torch.stack([stored.qdata & 15, stored.qdata >> 4 & 15], -1).flatten(1)
+    weight = ((nibbles ^ 8) - 8).view(64, -1, 128) * stored.scale.T.float()[..., None] + stored.zero_point.T[..., None]
+    assert weight.flatten(1).equal(result._model.codes()(layer).dequantize()[64:])
+    assert (type(stored).__name__, config_from_dict(config["quant_type"]["default"]).group_size) == ("Int4Tensor", 128)
+    if not torch.cuda.is_available():
+        assert "Hopper" in result.parity(export).rows[-1]["unavailable"]
+
+
+@pytest.mark.parametrize(
+    ("recipe", "message"),
+    [
+        ("int4-gptq", "no kernel"),
+        ("int4-weight-only", "groups are 128 or 256"),
+        ({"preset": "int8", "rotation": "quarot"}, "only fused rotations"),
+        ({"preset": "int8", "adapter": "qlora"}, "merge=True"),
+        ({"preset": "int8", "overrides": {"k_proj": "float"}}, "as one layer"),
+        ({"preset": "fp8-weight-only", "overrides": {"down_proj": "int8"}}, "one format"),
+    ],
+)
+def test_refuses_what_a_stock_loader_cannot_run(study, recipe, message):
+    with pytest.raises(wb.UserError, match=message):
+        study.add({"bad": recipe})[0].export("torchao")
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.parametrize("preset", ["fp8", "int4-server", "int8"])
+def test_on_a_gpu_convert_and_device_run_the_real_kernels(preset, tmp_path):
+    recipe = wb.PRESETS[preset].replace(**FLOAT_TABLES)
+    if missing := missing_kernel(Scheme(recipe.weights, recipe.activations), "cuda"):
+        pytest.skip(missing)
+    _, prepare, convert, device = add(tmp_path, recipe, device="auto", **WIDE).parity("torchao").rows
+    assert not convert["emulated"]
+    assert convert["kl"] == pytest.approx(prepare["kl"], rel=0.2, abs=1e-3)
+    assert device["kl"] == pytest.approx(convert["kl"], rel=0.2, abs=1e-3)

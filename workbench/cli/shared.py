@@ -1,0 +1,100 @@
+"""The options that commands share, and what they become."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from workbench.errors import UserError
+
+if TYPE_CHECKING:
+    from workbench.data.tasks import Task
+    from workbench.display.accuracy import Accuracy
+    from workbench.display.views import Rows
+    from workbench.recipe import RecipeLike
+    from workbench.runtimes.adb import Phone
+    from workbench.study import Study
+
+_TEXT = "builtin, wikitext2, c4, a hub data set, or a txt, jsonl, csv or parquet file."
+Model = Annotated[str, typer.Argument(help="A hub id or a folder.")]
+RecipeName = Annotated[str, typer.Option(help="A preset such as int4-gptq, or a recipe file.")]
+Target = Annotated[str, typer.Option(help="xnnpack, vulkan, qnn, coreml, mlx or torchao.")]
+Calibration = Annotated[str, typer.Option(help=f"Text to calibrate on: {_TEXT}")]
+Evaluation = Annotated[str, typer.Option(help=f"Text to score on: {_TEXT}")]
+Windows = Annotated[int | None, typer.Option(help="How many windows of the evaluation text to score.  [default: 16]")]
+Context = Annotated[int | None, typer.Option(help="The KV cache's length.  [default: 2048, or the model's limit]")]
+Prefill = Annotated[int | None, typer.Option(help="The most tokens in one call.  [default: 128]")]
+StoreFolder = Annotated[Path | None, typer.Option(help="Where results are kept.  [default: the user's cache]")]
+MaxMB = Annotated[float | None, typer.Option(help="The size that the recipe auto must fit, in MB of exported files.")]
+TaskNames = Annotated[
+    list[str] | None,
+    typer.Option(
+        help="hellaswag, arc_easy, arc_challenge, piqa, lambada or wikitext; a file; NAME=FILE; or lm-eval:NAME. "
+        "Repeat it for each task."
+    ),
+]
+Limit = Annotated[int | None, typer.Option(help="How many of each task's items to draw at random.  [default: all]")]
+Seed = Annotated[int, typer.Option(help="The seed of that draw.")]
+Soc = Annotated[str | None, typer.Option(help="The Qualcomm chip.  [default: SM8650]")]
+Runners = Annotated[Path | None, typer.Option(help="Run on a phone, with the ExecuTorch runners in this folder.")]
+Serial = Annotated[str | None, typer.Option(help="Which phone, as `adb devices` lists it.")]
+Host = Annotated[str | None, typer.Option(help="The machine whose adb server has the phone: NAME or NAME:PORT.")]
+Device = Annotated[str, typer.Option(help="Where to quantize and score: cpu, cuda or auto.")]
+Json = Annotated[bool, typer.Option("--json", help="Print one JSON array of rows.")]
+
+
+def read_recipes(names: list[str], max_mb: float | None) -> dict[str, "RecipeLike"]:
+    from workbench.recipe import within
+
+    if max_mb is not None and "auto" not in names:
+        raise UserError("--max-mb is for --recipe auto. Add that, or write `max_mb` in a recipe file.")
+    return {name: within(name, max_mb) for name in names}
+
+
+def find_phone(runners: Path | None, serial: str | None, host: str | None, *targets: str) -> "Phone | None":
+    from workbench.runtimes.phone import connect
+
+    if not runners and (serial or host):
+        raise UserError("A phone needs ExecuTorch's runners, built for Android. Name their folder with --runners.")
+    return connect(runners, serial, host, targets) if runners else None
+
+
+def read_tasks(names: list[str] | None, limit: int | None, seed: int) -> list["Task"]:
+    from workbench.data.tasks import as_tasks
+
+    if limit is not None and not names:
+        raise UserError("--limit is for --task. Add one, or use --windows for the evaluation text.")
+    return as_tasks(names, limit, seed) if names else []
+
+
+def open_study(
+    model: str,
+    recipes: dict[str, "RecipeLike"],
+    calibration: str,
+    evaluation: str,
+    store: Path | None,
+    windows: int | None = None,
+    target: str | None = None,
+    device: str = "cpu",
+) -> "Study":
+    from workbench.data.text import Text
+    from workbench.study import Study, check_names
+
+    check_names(recipes.values(), target)
+    return Study(
+        model, calibration=calibration, evaluation=Text(evaluation, windows=windows), store=store, device=device
+    )
+
+
+def show(view: object, rows: list[dict[str, Any]], as_json: bool) -> None:
+    from workbench.values import to_json
+
+    print(to_json(rows) if as_json else view)
+
+
+def show_with_tasks(view: "Rows", accuracy: "Accuracy | None", as_json: bool) -> None:
+    show(
+        f"{view}\n\n{accuracy}" if accuracy else view,
+        accuracy.merged_into(view.rows) if accuracy else view.rows,
+        as_json,
+    )

@@ -1,0 +1,1 @@
+"""Latency, throughput and serving benchmarks of a checkpoint."""

@@ -1,0 +1,59 @@
+"""The three benchmarks through `vllm bench`."""
+
+import json
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+from workbench.errors import NativeError, UserError
+from workbench.serving.definitions import Options, Test
+from workbench.serving.figures import PERCENTILES, Row, of_vllm
+from workbench.serving.server import LOOPBACK, run, serve
+from workbench.values import read_json
+
+_LONGEST_RUN = 12  # time-outs: a whole benchmark says nothing until it ends
+_OF_THE_FILES_MODEL = ("model", "tokenizer", "quantization", "load_format")
+
+
+def _flags(options: Options) -> list[str]:
+    """An empty value is a switch, as in the files."""
+    words = []
+    for name, value in options.items():
+        flag = f"--{name.replace('_', '-')}"
+        if value is not False and value is not None:
+            text = json.dumps(value) if isinstance(value, dict | list) else value
+            words.append(flag if value is True or value == "" else f"{flag}={text}")
+    return words
+
+
+def _for(source: str, test: Test, options: Options) -> Options:
+    """Another model than the file's brings its own tokenizer and format."""
+    return {k: v for k, v in options.items() if k != "model" and (source == test.model or k not in _OF_THE_FILES_MODEL)}
+
+
+def _result(file: Path) -> Row:
+    try:
+        return of_vllm(read_json(file))
+    except (UserError, KeyError, TypeError):
+        raise NativeError("vLLM wrote no result that can be read.") from None
+
+
+def measure(source: str, test: Test, timeout: float) -> Iterator[Row]:
+    options = _for(source, test, test.options) | {"model": source}
+    with tempfile.TemporaryDirectory() as scratch:
+        if test.kind != "serve":
+            file = Path(scratch, "result.json")
+            run(["vllm", "bench", test.kind, *_flags(options | {"output_json": file})], _LONGEST_RUN * timeout)
+            yield _result(file)
+            return
+        with serve(["vllm", "serve", source, *_flags(_for(source, test, test.server))], timeout) as server:
+            options = {"ignore_eos": options.get("dataset_name", "random") == "random"} | options
+            options |= {"host": LOOPBACK, "port": server.port, "save_result": True, "save_detailed": True}
+            options |= {"percentile_metrics": "ttft,tpot,e2el", "metric_percentiles": ",".join(map(str, PERCENTILES))}
+            for index, rate in enumerate(test.rates):
+                options |= {"request_rate": rate, "result_dir": scratch, "result_filename": f"{index}.json"}
+                try:
+                    run(["vllm", "bench", "serve", *_flags(options)], _LONGEST_RUN * timeout)
+                finally:
+                    server.check_alive()
+                yield _result(Path(scratch, f"{index}.json"))

@@ -1,0 +1,87 @@
+"""A Hugging Face checkpoint of torchao tensors, which transformers and vLLM load as it is."""
+
+from collections.abc import Generator
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from workbench.errors import UserError
+from workbench.formats import FP8, Int, spell_format
+from workbench.model.architecture import Architecture
+from workbench.model.plan import Plan
+from workbench.quiet import quiet_imports
+from workbench.recipe import EMBEDDING, GPU_SCHEMES, HEAD, Scheme
+from workbench.targets.target import FUSED, Lengths, Target
+
+if TYPE_CHECKING:
+    from workbench.targets.lowering.job import Job
+
+
+def block_scheme(plan: Plan) -> Scheme:
+    """That of the quantized layers in the blocks, or of the first of them."""
+    return next(
+        (each for layer, each in plan.schemes.items() if layer not in (EMBEDDING, HEAD) and any(each)), Scheme()
+    )
+
+
+class TorchAO(Target):
+    name, title, delegate = "torchao", "torchao", ""
+
+    def missing(self) -> None:
+        return None
+
+    def write(self, job: "Job", folder: Path, *extra: Any) -> Generator[dict[str, Any], None, None]:
+        """No compiler runs, so it needs no child process."""
+        with quiet_imports():
+            from workbench.targets.lowering.torchao import write_checkpoint
+
+        yield from write_checkpoint(job, folder, *extra)
+
+    def lengths(self, architecture: Architecture, context: int | None, prefill: int | None) -> Lengths:
+        if context or prefill:
+            raise UserError("A checkpoint has no context or prefill length: its server sets those. Leave them out.")
+        return Lengths(architecture.max_context, min(512, architecture.max_context))
+
+    def refusal(self, plan: Plan) -> str | None:
+        scheme, recipe = block_scheme(plan), plan.recipe
+        if plan.static or recipe.kv_cache:
+            return "A stock loader has no static activations, and chooses its own KV cache. Leave those out."
+        if plan.hadamards:
+            return "A stock loader runs no Hadamard transforms. Use only fused rotations: use=('R1', 'R2')."
+        if plan.adapters:
+            return "A stock loader has no place for adapters beside the weights. Set `merge=True`."
+        if any(scheme) and scheme not in GPU_SCHEMES:
+            return (
+                f"Servers have no kernel for {spell_format(scheme.weights)} weights with "
+                f"{spell_format(scheme.activations)} activations. Use fp8, fp8-weight-only, int8, or int4-server, "
+                "whose groups are 128 or 256."
+            )
+        for layer, shape in plan.shapes.items():
+            if layer in (EMBEDDING, HEAD):
+                continue
+            if plan.schemes[layer] not in (scheme, Scheme()):
+                return f"A checkpoint has one format, and {layer} has a second. Override layers to float only."
+            owner, _, projection = layer.rpartition(".")
+            fused = next((members for members in FUSED.values() if projection in members), [projection])
+            if plan.schemes[layer] != plan.schemes[f"{owner}.{fused[0]}"]:
+                return f"vLLM runs {', '.join(fused)} as one layer. Give all of them in {owner} the same format."
+            if plan.schemes[layer].activations == FP8() and any(size % 16 for size in shape):
+                return f"The fp8 kernel needs sizes that 16 divides, and {layer} is {shape}. Use fp8-weight-only."
+        return None
+
+    def caveat(self, plan: Plan) -> str | None:
+        if not any(any(plan.schemes[table]) for table in (EMBEDDING, HEAD)):
+            return None
+        return (
+            "Servers keep the embedding and the head in float, so theirs are stored rounded and widened again, and "
+            "the head's input is not rounded. With `embedding=None, head=None` the file is better, and no larger."
+        )
+
+    def megabytes(self, plan: Plan) -> float:
+        """With float tensors of 16 bits."""
+        bits = 16 * sum(plan.architecture.vectors().values())
+        for layer, (rows, columns) in plan.shapes.items():
+            weights = None if layer in (EMBEDDING, HEAD) else plan.schemes[layer].weights
+            zeros = 16 * rows * columns // weights.group if isinstance(weights, Int) and weights.group else 0
+            if not (layer == HEAD and plan.shares_head and not plan.has_bridge):
+                bits += weights.stored_bits(rows, columns) + zeros if weights else 16 * rows * columns
+        return bits / 8e6
