@@ -16,8 +16,7 @@ from tests import tiny
 TRAIN = """
 import sys, workbench as wb
 recipe = wb.PRESETS["int4-rtn"].replace(activations=None, adapter=wb.QLoRA(rank=4, steps=8, batch=3))
-(result,) = wb.Study(sys.argv[1], store=sys.argv[2]).add({"tuned": recipe})
-result.training()
+wb.Study(sys.argv[1], store=sys.argv[2]).run({"tuned": recipe}).compare()
 """
 
 
@@ -78,7 +77,7 @@ def test_two_processes_train_as_one_does(llama, tmp_path):
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d"]
     torchrun += ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
     environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo"}
-    subprocess.run([*torchrun, script, llama, tmp_path / "two"], check=True, env=environment, timeout=300)
+    subprocess.run([*torchrun, script, llama, tmp_path / "two"], check=True, env=environment, timeout=200)
     trained = len(list(tmp_path.glob("two/*/tensors/*/history.json")))
     recipe = wb.PRESETS["int4-rtn"].replace(activations=None, adapter=wb.QLoRA(rank=4, steps=8, batch=3))
     one, two = (

@@ -4,6 +4,7 @@ import json
 import math
 import os
 import shlex
+import subprocess
 import sys
 
 import psutil
@@ -16,7 +17,13 @@ SMALL = {"input_tokens": 8, "output_tokens": 4, "prompts": 3, "rounds": 2, "engi
 DEFINITIONS = [
     {
         "test_name": "latency_a",
-        "parameters": {"model": "o/a", "quantization": "torchao", "num-iters": 3, "batch_size": 2},
+        "parameters": {
+            "model": "o/a",
+            "quantization": "torchao",
+            "num-iters": 3,
+            "trust-remote-code": "",
+            "batch_size": 2,
+        },
     },
     {"test_name": "throughput_a", "parameters": {"model": "o/a", "dataset": "./chats.json", "num_prompts": 9}},
     {
@@ -142,7 +149,7 @@ def test_definitions_drive_vllm(definitions, tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("entry", "message"),
     [
-        ({"test_name": "latency_a", "parameters": {"trust-remote-code": ""}}, "trust_remote_code"),
+        ({"test_name": "latency_a", "parameters": {"trust-remote": ""}}, "trust_remote"),
         (DEFINITIONS[2] | {"server_parameters": {"host": "0.0.0.0"}}, "`host`"),
         (DEFINITIONS[2] | {"qps_list": [0]}, "qps_list"),
         ({"test_name": "startup_a", "parameters": {}}, "must start with"),
@@ -161,3 +168,12 @@ def test_reads_vllms_result_files(tmp_path):
     assert "2,000" in str(wb.read_vllm(tmp_path / "a.json"))
     with pytest.raises(wb.UserError, match="not a result of"):
         wb.read_vllm([tmp_path / "a.json", tmp_path / "b.json"])
+
+
+def test_a_server_does_not_outlive_a_killed_parent():
+    parent = "from workbench.serving.server import start\n"
+    parent += "with start(['sleep', '60']) as child: print(child.process.pid, flush=True); input()"
+    with subprocess.Popen([sys.executable, "-c", parent], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
+        server = psutil.Process(int(process.stdout.readline()))
+        process.kill()
+    assert psutil.wait_procs([server], timeout=5)[0] or server.status() == psutil.STATUS_ZOMBIE

@@ -29,6 +29,10 @@ HISTORY = "history.json"
 _AGREED: set[str] = set()
 
 
+def under_torchrun() -> bool:
+    return "TORCHELASTIC_RUN_ID" in os.environ
+
+
 class Basis:
     """Each step is stored under its own key. `draft` is the plan before a size budget has chosen any format."""
 
@@ -53,7 +57,7 @@ class Basis:
 
     def _trained(self, key: str, compute: Callable[[], tuple[dict[str, Tensor], History]]) -> Path:
         """Under torchrun all the processes train together, so none may hold the entry's lock meanwhile."""
-        if "TORCHELASTIC_RUN_ID" not in os.environ:
+        if not under_torchrun():
             return self._folder(key, compute)
         from workbench.methods.ranks import in_any
 

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from workbench.analysis.mixing import choices, choose_formats
-from workbench.basis import HISTORY, Basis, History
+from workbench.basis import HISTORY, Basis, History, under_torchrun
 from workbench.data.windows import Trace
 from workbench.formats import parse_format
 from workbench.functions import Function
@@ -238,6 +238,10 @@ class Builder(Basis):
 
     @property
     def key(self) -> str:
+        if (
+            under_torchrun()
+        ):  # every later step asks for this key before it takes a lock, and training can be under none
+            self.histories()
         if not (static := self.draft.static):
             return self._codes_key()
         return self._key(self._codes_key(), str(static), str(self.recipe.kv_cache), self.texts.for_ranges().key)

@@ -11,6 +11,7 @@ from typing import Any
 from unittest.mock import patch
 
 from workbench.errors import UserError, WorkbenchError, describe_failure, first_line
+from workbench.functions import SNAPSHOTS
 from workbench.progress import TEXT_ONLY, track
 from workbench.store import Store, version_of
 
@@ -63,15 +64,20 @@ class Ray:
                 ray.shutdown()
 
     def run(
-        self, jobs: Sequence[Callable[[], object]], store: Store, on_gpu: bool, description: str
+        self, jobs: Sequence[Callable[[], object]], store: Store, model: Path, on_gpu: bool, description: str
     ) -> list[Exception | None]:
         """Each job's error. Ray runs a job again if its worker dies, and it resumes from the store."""
         threads = self.threads or (4 if self.address else max(1, (os.cpu_count() or 1) // self.workers))
         (marker := store.root / f"cluster-{uuid.uuid4().hex}").touch()
         try:
             with self._connected(threads) as ray:
+                offers = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+                if not any(each.get("CPU", 0) >= threads and each.get("GPU", 0) >= on_gpu for each in offers):
+                    wanted = f"{threads} cores{' and a GPU' if on_gpu else ''}"
+                    raise UserError(f"No machine in the cluster has {wanted}. Add one, or lower `threads`.")
                 task = ray.remote(num_cpus=threads, num_gpus=int(on_gpu), max_retries=3)(_work)
-                pending = [task.remote(job, marker, _code(), threads) for job in jobs]
+                functions = ray.put(SNAPSHOTS)  # recipes hold only their fingerprints
+                pending = [task.remote(job, [marker, model], _code(), threads, functions) for job in jobs]
                 return [_outcome(ray, each) for each in track(pending, description, "recipe")]
         finally:
             marker.unlink()
@@ -88,14 +94,17 @@ def _outcome(ray: Any, pending: Any) -> Exception | None:
         return WorkbenchError(f"Ray could not finish it: {str(error).strip().splitlines()[-1]}")
 
 
-def _work(job: Callable[[], object], marker: Path, code: str, threads: int) -> Exception | None:
+def _work(
+    job: Callable[[], object], shared: list[Path], code: str, threads: int, functions: dict[str, bytes]
+) -> Exception | None:
     import torch
 
-    if not marker.exists():
-        return UserError(f"A worker cannot see the store at {marker.parent}. Put it on a disk that all machines share.")
+    for path in (each for each in shared if not each.exists()):
+        return UserError(f"A worker cannot see {path}. Put the store and the model on a disk that all machines share.")
     if _code() != code:
         return UserError("A worker has another version of the workbench or its libraries. Install the same on all.")
     os.environ[TEXT_ONLY] = "1"
+    SNAPSHOTS.update(functions)
     torch.set_num_threads(threads)
     try:
         job()

@@ -22,7 +22,7 @@ from workbench.values import Value
 
 OFFERED = {"rounding": ("scales", "format", "name", "hessian"), "transform": ("name",)}  # as parameters
 _CACHED: Any = type(functools.cache(print))
-_SNAPSHOTS: dict[str, bytes] = {}  # by fingerprint. They stay in memory: no file ever holds code.
+SNAPSHOTS: dict[str, bytes] = {}  # by fingerprint. They stay in memory: no file ever holds code.
 
 
 class Function(Value):
@@ -43,7 +43,7 @@ class Function(Value):
     @property
     def snapshot(self) -> bytes | None:
         """None for one that was read from a file, until the same function is wrapped in this process."""
-        return _SNAPSHOTS.get(self.fingerprint)
+        return SNAPSHOTS.get(self.fingerprint)
 
 
 def _capture(function: Callable[..., Any]) -> dict[str, Any]:
@@ -64,7 +64,7 @@ def _capture(function: Callable[..., Any]) -> dict[str, Any]:
         for module in cloudpickle.list_registry_pickle_by_value() - before:
             cloudpickle.unregister_pickle_by_value(sys.modules[module])
     fingerprint = hashlib.sha256(content.getvalue()).hexdigest()[:32]
-    _SNAPSHOTS[fingerprint] = snapshot.getvalue()
+    SNAPSHOTS[fingerprint] = snapshot.getvalue()
     return {
         "name": name,
         "fingerprint": fingerprint,

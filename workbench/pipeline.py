@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import json
 import os
-import shutil
 from collections import defaultdict
 from contextlib import closing
 from dataclasses import asdict
@@ -27,6 +26,7 @@ from workbench.data.text import Text
 from workbench.engines import Engine, ProgramEngine, StageEngine
 from workbench.errors import UserError, WorkbenchError, first_line, unknown
 from workbench.exam import Exam, Examiner
+from workbench.formats import FP8, Int
 from workbench.model.checkpoint import Checkpoint
 from workbench.model.plan import Plan
 from workbench.options import GPTQ
@@ -34,7 +34,7 @@ from workbench.progress import track
 from workbench.recipe import RELEASED, Recipe
 from workbench.runtimes.launch import Runtime
 from workbench.saved import RECORD, SavedBuilder
-from workbench.store import Arrays, Store, digest, version_of
+from workbench.store import Arrays, Store, check_room, digest, version_of
 from workbench.targets.folder import MANIFEST, MANIFEST_FORMAT, libraries, lowering_version
 from workbench.targets.target import Lengths, Target
 from workbench.texts import Texts
@@ -112,27 +112,33 @@ class Pipeline:
         """Asking computes nothing."""
         return model.has_plan() and self.store.path("scores", self._stage_key(model, "convert")).exists()
 
+    def is_emulated(self, plan: Plan, stage: str) -> bool:
+        """Whether our own code rounds any activations, for want of a kernel."""
+        layers = [] if stage in ("float", "device") else list(plan.schemes)
+        if self.device != "cpu" and stage == "convert":
+            from workbench.methods.gpu import uses_gpu_kernel
+
+            layers = [layer for layer in layers if not uses_gpu_kernel(plan, layer, self.device)]
+        schemes = (plan.schemes[layer] for layer in layers)
+        return any(isinstance(a, FP8) or a == Int(4) or (a and not isinstance(w, Int)) for w, a in schemes)
+
     def needs(self, model: Builder) -> Needs:
         calibration = self.texts.for_rounding(model.draft).tokens.size if model.recipe.rounds_on_text else 0
         return estimate(model.draft, calibration, self.texts.evaluation.tokens.size)
 
     def check_resources(self, models: list[Builder]) -> None:
-        """Refuse what this machine cannot hold. On a GPU, only the disk is checked."""
+        """Refuse what this machine cannot hold."""
         for model in models:
             if isinstance(model, SavedBuilder) or self.is_scored(model):
                 continue
-            needs, memory = self.needs(model), psutil.virtual_memory().total
-            if self.device == "cpu" and needs.memory > memory:
+            needs, memory = self.needs(model), _total_memory(self.device)
+            if needs.memory > memory:
                 raise UserError(
-                    f"Recipe {model.name!r} needs about {needs.memory / 1e9:.1f} GB of memory, and this machine has "
+                    f"Recipe {model.name!r} needs about {needs.memory / 1e9:.1f} GB of memory, and there are "
                     f"{memory / 1e9:.1f}. Use fewer calibration windows, GPTQ(refit=0) or HQQ(), or a larger machine."
                 )
-            free = shutil.disk_usage(self.store.root).free
-            if needs.disk > free and not model.has_begun():
-                raise UserError(
-                    f"Recipe {model.name!r} needs about {needs.disk / 1e9:.1f} GB in {self.store.root}, which has "
-                    f"{free / 1e9:.1f} free. Make room, or choose another store."
-                )
+            if not model.has_begun():
+                check_room(self.store.root, needs.disk, f"Recipe {model.name!r}")
 
     def layers(self, model: Builder, stage: str) -> FloatLayers:
         self._check_stage(stage)
@@ -238,6 +244,7 @@ class Pipeline:
         def write(folder: Path) -> None:
             from workbench.targets.lowering.job import Job
 
+            check_room(self.store.root, 1e6 * target.megabytes(model.plan), "The export")
             job = Job(model.layers("convert", "cpu"), lengths, checkpoint.special_tokens, self.store, program_key)
             with closing(target.write(job, folder, *extra)) as steps:
                 *_, layout = track(steps, f"{name}: exporting", "block", total=len(checkpoint.architecture.parts))
@@ -250,6 +257,14 @@ class Pipeline:
 
         program_key = digest(model.key, target.name, asdict(target), target.toolchain(), lengths, lowering_version())
         return self.store.folder("exports", digest(program_key, manifest, checkpoint.tokenizer_key, extra), write)
+
+
+def _total_memory(device: str) -> int:
+    if device == "cpu":
+        return psutil.virtual_memory().total
+    import torch
+
+    return torch.cuda.mem_get_info(device)[1] if device.startswith("cuda") else psutil.virtual_memory().total
 
 
 def _resolve_device(device: str) -> str:

@@ -24,7 +24,6 @@ from workbench.display.views import Parity, quality_facts
 from workbench.errors import NativeError, UserError, unknown
 from workbench.exam import take_all
 from workbench.export import Export
-from workbench.formats import FP8, Int
 from workbench.measure.statistics import difference, summarize
 from workbench.model.peft import check_new_folder, write_adapters
 from workbench.model.plan import Plan
@@ -241,11 +240,6 @@ class Result(View):
 
     def _row(self, stage: str, scores: Arrays, mb: float) -> dict[str, Any]:
         pipeline, (windows, length) = self._pipeline, scores["nll"].shape
-        schemes = [] if stage == "float" else list(self.plan.schemes.values())
-        if pipeline.device != "cpu" and stage == "convert":
-            from workbench.methods.gpu import uses_gpu_kernel
-
-            schemes = [each for each in schemes if not uses_gpu_kernel(each, pipeline.device)]
         return {
             "recipe": self.name,
             "stage": stage,
@@ -254,7 +248,7 @@ class Result(View):
             "bits_per_weight": mb * 8e6 / self.plan.parameters,
             "fine_tuned": self.plan.is_tuned and stage != "float",
             "flow": "pt2e" if self.plan.static else "quantize_",
-            "emulated": any(isinstance(a, FP8) or a == Int(4) or (a and not isinstance(w, Int)) for w, a in schemes),
+            "emulated": pipeline.is_emulated(self.plan, stage),
             "model": pipeline.checkpoint.label,
             "calibration": None if stage == "float" else self._model.calibrated_on()[0],
             "evaluation": pipeline.texts.evaluation.name,

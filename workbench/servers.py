@@ -12,7 +12,7 @@ from workbench.display.serving import Serving
 from workbench.errors import UserError, WorkbenchError, unknown
 from workbench.export import Export
 from workbench.progress import track
-from workbench.runtimes.launch import default_device, describe_host
+from workbench.runtimes.launch import default_device, describe_host, release_gpu
 from workbench.serving import in_transformers, in_vllm
 from workbench.serving.definitions import Test, read_tests, standard_tests
 from workbench.serving.figures import Row, of_vllm
@@ -64,6 +64,7 @@ class ServingPlan:
             raise UserError("Give at least one model.")
         place = {"engine": self.engine, "device": (device := default_device()), "host": describe_host(device)}
         rows = []
+        release_gpu()
         for name, (source, tests) in by_model.items():
             total = sum(len(test.rates) or 1 for test in tests)
             with closing(self._rows(source, tests, device)) as found:
@@ -100,7 +101,7 @@ def _failed(why: str) -> Row:
 
 
 def _points(test: Test) -> list[Row]:
-    size = test.options.get("batch_size", test.options.get("max_num_seqs"))
+    size = test.options.get("batch_size", 8) if test.kind == "latency" else test.options.get("max_num_seqs")
     return [
         {"test": test.name, "kind": test.kind, "batch_size": size, "request_rate": rate}
         for rate in test.rates or [None]

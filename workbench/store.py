@@ -41,6 +41,14 @@ def version_of(*names: str) -> str:
     return digest(versions)
 
 
+def check_room(folder: Path, size: float, what: str) -> None:
+    if size > (free := shutil.disk_usage(folder).free):
+        raise UserError(
+            f"{what} needs about {size / 1e9:.1f} GB in {folder}, which has {free / 1e9:.1f} free. "
+            "Make room, or choose another folder."
+        )
+
+
 class Store:
     def __init__(self, root: str | Path | None = None) -> None:
         root = root or os.environ.get("WORKBENCH_STORE") or user_cache_path("quant-workbench")

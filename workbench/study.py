@@ -135,7 +135,8 @@ class Study(View):
     def _farm_out(self, jobs: list[Callable[[], object]]) -> list[Exception | None]:
         if not (self._cluster and jobs):
             return []
-        return self._cluster.run(jobs, self._pipeline.store, self._pipeline.device != "cpu", "Running on Ray")
+        store, model, on_gpu = self._pipeline.store, self._pipeline.checkpoint.folder, self._pipeline.device != "cpu"
+        return self._cluster.run(jobs, store, model, on_gpu, "Running on Ray")
 
     def estimate(self) -> Estimate:
         """The memory, disk and time that each recipe will take here. `add` the recipes first."""

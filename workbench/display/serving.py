@@ -16,9 +16,9 @@ if TYPE_CHECKING:
 
 _LABELS = {
     "ttft_ms": "First token, ms",
-    "ttft_p99_ms": "Its 99th percentile",
+    "ttft_p99_ms": "First, p99",
     "tpot_ms": "Each later token, ms",
-    "tpot_p99_ms": "Their 99th percentile",
+    "tpot_p99_ms": "Later, p99",
     "latency_ms": "Whole answer, ms",
     "requests_s": "Requests/s",
     "output_tok_s": "Output tokens/s",
@@ -73,7 +73,7 @@ class Serving(Rows):
         if first["engine"] == "transformers":
             method += ", whose server answers one request at a time. Prompts are random tokens"
         if first["device"] == "cpu":
-            method += ". A CPU widens fp8 weights on every call, so these speeds say nothing about a GPU's"
+            method += ". These are torchao's CPU kernels, and say nothing about a GPU's"
         return [*blocks, Note(f"{method}. Times are means, with 95% intervals where there are samples.")]
 
 

@@ -8,8 +8,9 @@ from torch import Tensor, nn
 
 from workbench.formats import FP8, Int
 from workbench.methods.codes import Codes
+from workbench.model.plan import Plan
 from workbench.quiet import quiet_imports
-from workbench.recipe import GPU_SCHEMES, Scheme
+from workbench.recipe import GPU_SCHEMES, HEAD, Scheme
 
 
 def missing_kernel(scheme: Scheme, device: str) -> str | None:
@@ -22,9 +23,10 @@ def missing_kernel(scheme: Scheme, device: str) -> str | None:
     return None
 
 
-def uses_gpu_kernel(scheme: Scheme, device: str) -> bool:
+def uses_gpu_kernel(plan: Plan, layer: str, device: str) -> bool:
     """Whether the convert stage runs fp8 or int4 in the kernel that a server would."""
-    is_served = device.startswith("cuda") and scheme in GPU_SCHEMES and scheme.weights != Int(8)
+    scheme, fits = plan.schemes[layer], layer != HEAD and not any(size % 16 for size in plan.shapes[layer])
+    is_served = device.startswith("cuda") and fits and scheme in GPU_SCHEMES and scheme.weights != Int(8)
     return is_served and not missing_kernel(scheme, device)
 
 

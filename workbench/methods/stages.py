@@ -91,7 +91,7 @@ class ConvertedLayers(PreparedLayers):
 
     def quantized_linear(self, name: str) -> nn.Module:
         weights, activations = scheme = self.plan.schemes[name]
-        if name != HEAD and uses_gpu_kernel(scheme, self.device) and not any(n % 16 for n in self.plan.shapes[name]):
+        if uses_gpu_kernel(self.plan, name, self.device):
             return KernelLinear(self.codes(name), scheme, self.bias(name))
         in_torchao = isinstance(weights, Int) and activations == Int(8)
         rounding = None if in_torchao else activations

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import gc
 import platform
+import sys
 from abc import ABC, abstractmethod
 from collections.abc import Generator, Sequence
 from contextlib import closing
@@ -131,6 +133,13 @@ def cannot_run(target: Target) -> str | None:
     return f"The ExecuTorch on this machine has no {target.title} runtime. {target.runs_on}"
 
 
+def release_gpu() -> None:
+    """Before another process needs the memory that torch keeps for reuse."""
+    if (torch := sys.modules.get("torch")) and torch.cuda.is_initialized():
+        gc.collect()
+        torch.cuda.empty_cache()
+
+
 def cannot_time(target: Target) -> str | None:
     return {"qnn": _NO_SPEED, "torchao": _SERVER_SPEED}.get(target.name) or cannot_run(target)
 
@@ -197,6 +206,7 @@ class Transformers(Host):
         return {"runtime": runtime, "host": describe_host(default_device()), "route": "prefill and decode"}
 
     def run(self, function: str, *arguments: Any) -> Generator[Any, None, None]:
+        release_gpu()
         return stream(
             f"workbench.runtimes.feeding:{function}", _Opener("pretrained:PretrainedProgram", self.folder), *arguments
         )

@@ -15,23 +15,26 @@ from workbench.recipe import Scheme
 from workbench.runtimes.feeding import WholeChunks
 
 
-def load_model(source: str | Path, device: str) -> Any:
-    """A CPU runs it in fp32, which is its quickest, and a GPU in the type that it was saved in."""
-    dtype = torch.float32 if device == "cpu" else "auto"
+def load_model(source: str | Path, device: str, dtype: torch.dtype | str = "auto") -> Any:
     options = {"dtype": dtype, "device_map": device, "use_safetensors": True, "trust_remote_code": False}
-    model = AutoModelForCausalLM.from_pretrained(source, **options)
-    for layer in model.modules() if device == "cpu" else ():
+    return AutoModelForCausalLM.from_pretrained(source, **options).eval()
+
+
+def _load_in_fp32(folder: Path) -> Any:
+    """As the other stages run, so that a difference is the file's."""
+    model = load_model(folder, "cpu", torch.float32)
+    for layer in model.modules():
         weight: Any = getattr(layer, "weight", None)
-        if type(weight).__name__ == "Float8Tensor" and not weight.act_quant_kwargs:  # it keeps its saved type
+        if type(weight).__name__ == "Float8Tensor":  # it keeps its saved type
             widened = gpu_tensor(Codes(FP8(), weight.qdata, weight.scale, None), Scheme(FP8()), torch.float32)
-            layer.weight = torch.nn.Parameter(widened, False)
-    return model.eval()
+            layer.weight = torch.nn.Parameter(widened, requires_grad=False)
+    return model
 
 
 class PretrainedProgram(WholeChunks):
     def __init__(self, folder: Path) -> None:
         super().__init__(folder)
-        self.model = load_model(folder, "cuda" if torch.cuda.is_available() else "cpu")
+        self.model = load_model(folder, "cuda") if torch.cuda.is_available() else _load_in_fp32(folder)
         self.cache = DynamicCache()  # without a config it keeps every position, so it can be cut back
 
     @torch.no_grad()

@@ -3,7 +3,7 @@
 import json
 import math
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
@@ -12,17 +12,8 @@ from workbench.errors import UserError, first_line, unknown
 
 Options = dict[str, Any]
 # Where and how the benchmark itself runs is ours to set, so that a file cannot open a port or run a model's code.
-_NOT_FROM_FILES = {
-    "host",
-    "port",
-    "base_url",
-    "uds",
-    "trust_remote_code",
-    "output_json",
-    "result_dir",
-    "result_filename",
-}
-_NOT_FROM_FILES |= {"config"}
+_NOT_FROM_FILES = {"host", "port", "base_url", "uds", "config", "output_json", "result_dir", "result_filename"}
+_NOT_FROM_FILES |= {"trust_remote_code"}
 
 
 @dataclass(frozen=True)
@@ -57,10 +48,17 @@ def standard_tests(
 
 
 def read_tests(files: Iterable[str | Path], pattern: str = "*") -> list[Test]:
-    tests = [_parse(entry, file) for file in files for entry in _entries(Path(file).expanduser())]
-    if not (chosen := [test for test in tests if fnmatchcase(test.name, pattern)]):
-        raise unknown("test", pattern, [test.name for test in tests])
-    return chosen
+    entries = [(entry, file) for file in files for entry in _entries(Path(file).expanduser())]
+    if not (chosen := [each for each in entries if fnmatchcase(str(each[0]["test_name"]), pattern)]):
+        raise unknown("test", pattern, [str(entry["test_name"]) for entry, _ in entries])
+    tests = []
+    for entry, file in chosen:
+        test, limits = _parse(entry, file), entry.get("max_concurrency_list")
+        tests += [
+            replace(test, name=f"{test.name}_concurrency_{limit}", options=test.options | {"max_concurrency": limit})
+            for limit in (limits if isinstance(limits, list) else [])
+        ] or [test]
+    return tests
 
 
 def _entries(path: Path) -> list[Options]:
@@ -80,6 +78,7 @@ def _parse(entry: Options, file: str | Path) -> Test:
         if not isinstance(given := entry.get(section), dict):
             raise UserError(f"The test {name} in {file} has no `{section}`. Add them.")
         found = {key.replace("-", "_"): value for key, value in given.items()}
+        found.pop("trust_remote_code", None)  # many files set it for models that do not need it
         for key in found:
             if any(each.startswith(key) for each in _NOT_FROM_FILES):  # vLLM accepts a flag's beginning
                 raise UserError(f"The test {name} in {file} sets `{key}`, which a file may not. Remove it.")

@@ -25,6 +25,7 @@ class Work(NamedTuple):
     batch_size: int
     repeats: int  # of rounds for latency, and otherwise of prompts
     warmups: int
+    concurrency: int
 
 
 def work_of(test: Test) -> Work:
@@ -46,9 +47,10 @@ def work_of(test: Test) -> Work:
         test.kind,
         count(32 if is_latency else 1024, "random_input_len", "input_len"),
         count(128, "random_output_len", "output_len", least=2),
-        count(8, "max_num_seqs", "batch_size"),
+        count(8, "batch_size" if is_latency else "max_num_seqs"),
         count(30, "num_iters", least=2) if is_latency else count(1000, "num_prompts", least=2),
         count(10, "num_iters_warmup", least=0) if is_latency else 1,
+        count(0, "max_concurrency", least=0),
     )
 
 
@@ -64,9 +66,8 @@ def offline(source: str, device: str, works: list[Work]) -> Iterator[Row]:
 
 
 def server_command(source: str, device: str) -> list[str]:
-    """It runs one request at a time."""
-    options = ["--device", device, "--dtype", "float32" if device == "cpu" else "auto"]
-    return [sys.executable, "-P", "-m", "transformers.cli.transformers", "serve", source, *options]
+    """Without continuous batching, it runs one request at a time."""
+    return [sys.executable, "-P", "-m", "transformers.cli.transformers", "serve", source, "--device", device]
 
 
 def online(source: str, device: str, test: Test, timeout: float) -> Iterator[Row]:
@@ -83,7 +84,7 @@ def online(source: str, device: str, test: Test, timeout: float) -> Iterator[Row
         try:
             send(server.port, bodies[:1], np.inf, timeout)
             for rate in test.rates:
-                timings, seconds = send(server.port, bodies, rate, timeout)
+                timings, seconds = send(server.port, bodies, rate, timeout, work.concurrency)
                 yield of_requests(timings) | of_totals(timings, seconds)
         except NativeError:
             server.check_alive()

@@ -20,7 +20,9 @@ def _flags(options: Options) -> list[str]:
     words = []
     for name, value in options.items():
         flag = f"--{name.replace('_', '-')}"
-        if value is not False and value is not None:
+        if value is False:
+            words.append(f"--no-{flag[2:]}")
+        elif value is not None:
             text = json.dumps(value) if isinstance(value, dict | list) else value
             words.append(flag if value is True or value == "" else f"{flag}={text}")
     return words
@@ -29,6 +31,12 @@ def _flags(options: Options) -> list[str]:
 def _for(source: str, test: Test, options: Options) -> Options:
     """Another model than the file's brings its own tokenizer and format."""
     return {k: v for k, v in options.items() if k != "model" and (source == test.model or k not in _OF_THE_FILES_MODEL)}
+
+
+def _own_type(source: str) -> Options:
+    """torchao tensors load only into a model of the type that they were saved in."""
+    config = read_json(file) if (file := Path(source, "config.json")).is_file() else {}
+    return {"dtype": config["dtype"]} if config.get("quantization_config") and "dtype" in config else {}
 
 
 def _result(file: Path) -> Row:
@@ -43,15 +51,25 @@ def measure(source: str, test: Test, timeout: float) -> Iterator[Row]:
     with tempfile.TemporaryDirectory() as scratch:
         if test.kind != "serve":
             file = Path(scratch, "result.json")
-            run(["vllm", "bench", test.kind, *_flags(options | {"output_json": file})], _LONGEST_RUN * timeout)
+            run(
+                ["vllm", "bench", test.kind, *_flags(options | _own_type(source) | {"output_json": file})],
+                _LONGEST_RUN * timeout,
+            )
             yield _result(file)
             return
-        with serve(["vllm", "serve", source, *_flags(_for(source, test, test.server))], timeout) as server:
-            options = {"ignore_eos": options.get("dataset_name", "random") == "random"} | options
+        with serve(
+            ["vllm", "serve", source, *_flags(_for(source, test, test.server) | _own_type(source))], timeout
+        ) as server:
+            options = ({"ignore_eos": True} if options.get("dataset_name", "random") == "random" else {}) | options
             options |= {"host": LOOPBACK, "port": server.port, "save_result": True, "save_detailed": True}
             options |= {"percentile_metrics": "ttft,tpot,e2el", "metric_percentiles": ",".join(map(str, PERCENTILES))}
-            for index, rate in enumerate(test.rates):
-                options |= {"request_rate": rate, "result_dir": scratch, "result_filename": f"{index}.json"}
+            for index, rate in enumerate(test.rates):  # each has new prompts, or the prefix cache would hold them
+                options |= {
+                    "request_rate": rate,
+                    "seed": index,
+                    "result_dir": scratch,
+                    "result_filename": f"{index}.json",
+                }
                 try:
                     run(["vllm", "bench", "serve", *_flags(options)], _LONGEST_RUN * timeout)
                 finally:

@@ -15,20 +15,25 @@ from workbench.serving.figures import Timing
 from workbench.serving.server import LOOPBACK
 
 
-def send(port: int, bodies: Sequence[dict[str, Any]], rate: float, timeout: float) -> tuple[list[Timing], float]:
+def send(
+    port: int, bodies: Sequence[dict[str, Any]], rate: float, timeout: float, concurrency: int = 0
+) -> tuple[list[Timing], float]:
     """Each request's times, and the seconds for all. `timeout` is the longest that the server may stay silent."""
     with ThreadPoolExecutor(1) as thread:  # a notebook's own thread already has an event loop
-        return thread.submit(asyncio.run, _send(port, bodies, rate, timeout)).result()
+        return thread.submit(asyncio.run, _send(port, bodies, rate, timeout, concurrency)).result()
 
 
-async def _send(port: int, bodies: Sequence[dict[str, Any]], rate: float, timeout: float) -> tuple[list[Timing], float]:
+async def _send(
+    port: int, bodies: Sequence[dict[str, Any]], rate: float, timeout: float, concurrency: int = 0
+) -> tuple[list[Timing], float]:
     began = heard = time.perf_counter()
     gaps = np.random.default_rng(0).exponential(1 / rate, len(bodies))
-    waiting = 0
+    waiting, room = 0, asyncio.Semaphore(concurrency or len(bodies))
 
     async def ask(session: aiohttp.ClientSession, body: dict[str, Any], delay: float) -> Timing:
         nonlocal heard, waiting
         await asyncio.sleep(delay)
+        await room.acquire()
         sent, first, usage = time.perf_counter(), None, None
         heard, waiting = heard if waiting else sent, waiting + 1
         async with session.post(f"http://{LOOPBACK}:{port}/v1/completions", json=body) as response:
@@ -41,6 +46,7 @@ async def _send(port: int, bodies: Sequence[dict[str, Any]], rate: float, timeou
                         raise NativeError(f"The server reported an error: {str(event['error'])[:200]}")
                     first, usage = first or heard, event.get("usage") or usage
         waiting -= 1
+        room.release()
         if not (first and usage):
             raise NativeError("The server ended an answer early.")
         return Timing(first - sent, time.perf_counter() - sent, usage["prompt_tokens"], usage["completion_tokens"])

@@ -15,6 +15,8 @@ from typing import IO
 from workbench.errors import NativeError
 
 LOOPBACK = "127.0.0.1"
+# Its standard input closes when this process ends, however it ends, and then the whole group is killed.
+_WITH_PARENT = ["sh", "-c", 'exec 3<&0; (read -r _ <&3; kill -9 0) & exec "$@" </dev/null 3<&-', "sh"]
 _PRIVATE = {"VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "VLLM_HOST_IP": LOOPBACK}
 
 
@@ -37,14 +39,16 @@ class Started:
 @contextmanager
 def start(command: Sequence[str]) -> Iterator[Started]:
     with tempfile.TemporaryFile() as log:
-        streams = {"stdin": subprocess.DEVNULL, "stdout": log, "stderr": log}
-        process = subprocess.Popen(command, env=os.environ | _PRIVATE, start_new_session=True, **streams)  # type: ignore[call-overload]
+        streams = {"stdin": subprocess.PIPE, "stdout": log, "stderr": log}
+        process = subprocess.Popen(
+            [*_WITH_PARENT, *command], env=os.environ | _PRIVATE, start_new_session=True, **streams
+        )  # type: ignore[call-overload]
         try:
             yield Started(process, log)
         finally:
             with suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)
-            process.wait()
+            process.communicate()
 
 
 def run(command: Sequence[str], timeout: float) -> None:

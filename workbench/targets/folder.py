@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from workbench.errors import UserError, first_line
-from workbench.store import Store, digest, version_of
+from workbench.store import Store, check_room, digest, version_of
 
 PROGRAM, WEIGHTS, MANIFEST = "model.pte", "model.ptd", "manifest.json"
 MANIFEST_FORMAT = "quant-workbench export 1"
@@ -69,6 +69,7 @@ def copy_export(source: Path, folder: Path) -> None:
         if (folder / name).exists():
             raise UserError(f"{folder / name} is not part of the earlier export. Move it, or choose another folder.")
     folder.mkdir(parents=True, exist_ok=True)
+    check_room(folder, sum((source / name).stat().st_size for name in names), "The export")
     with tempfile.TemporaryDirectory(dir=folder, prefix=".partial-") as staging:
         for name in [*names, MANIFEST]:
             shutil.copyfile(source / name, Path(staging, name))

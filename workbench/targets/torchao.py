@@ -45,6 +45,8 @@ class TorchAO(Target):
         scheme, recipe = block_scheme(plan), plan.recipe
         if plan.static or recipe.kv_cache:
             return "A stock loader has no static activations, and chooses its own KV cache. Leave those out."
+        if recipe.max_mb:
+            return "`max_mb` mixes formats, and a checkpoint has one. Leave it out."
         if plan.hadamards:
             return "A stock loader runs no Hadamard transforms. Use only fused rotations: use=('R1', 'R2')."
         if plan.adapters:
