@@ -1,5 +1,8 @@
 """Static ranges and two-level scales, which need no Qualcomm library."""
 
+import gc
+import weakref
+
 import pytest
 import torch
 from hypothesis import given
@@ -87,6 +90,13 @@ def test_one_huge_channel_is_blamed_on_convert_and_on_its_layer(tmp_path):
 def test_recipes_that_cannot_be_static(study, fields, message):
     with pytest.raises(wb.UserError, match=message):
         study.add({"bad": fields})
+
+
+def test_a_converted_block_is_freed_once_later_ones_are_built(one_block):
+    layers = one_block.add("16a8w")[0]._model.layers("convert")
+    first, _ = (weakref.ref(layers.part("model.layers.0").graph) for _ in range(2))
+    gc.collect()
+    assert first() is None
 
 
 def test_merged_adapters_reach_a_static_graph(one_block):

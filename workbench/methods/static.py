@@ -1,5 +1,6 @@
 """The PT2E flow, one part at a time: prepare_pt2e, calibration, and convert_pt2e. Weights keep their own codes."""
 
+import gc
 from collections.abc import Callable
 from functools import partial
 
@@ -21,9 +22,21 @@ MASKED, _QUERIES_AT_ONCE = -1e30, 512
 _HEADROOM = 1.5  # other text goes beyond the calibration text's extremes, and 16 bits can spare half a bit
 
 
+def _free_earlier_graphs(architecture: Architecture) -> None:
+    """torch and torchao remember the device of every graph that they have seen, and so keep its float weights."""
+    from torch.ao.quantization.fx.utils import assert_and_get_unique_device
+    from torchao.utils import _assert_and_get_unique_device
+
+    assert_and_get_unique_device.cache_clear()
+    _assert_and_get_unique_device.cache_clear()
+    if architecture.width > 1024:  # graphs are cycles; small ones can wait for the collector
+        gc.collect()
+
+
 def _prepare(layers: PreparedLayers, part: str) -> tuple[fx.GraphModule, dict[str, Product]]:
     from torchao.quantization.pt2e.quantize_pt2e import prepare_pt2e
 
+    _free_earlier_graphs(layers.architecture)
     plan, (graph, products) = layers.plan, trace_part(layers, part)
     assert plan.static
     cache = plan.recipe.kv_cache if isinstance(plan.recipe.kv_cache, Static) else plan.static
