@@ -101,7 +101,7 @@ def program_rates(*paths: str) -> dict[str, float]:
 
 
 def program_memory(path: str) -> dict[str, float]:
-    from workbench.isolation import peak_bytes
+    from workbench.base.isolation import peak_bytes
     from workbench.targets.kernels import start_runtime
 
     start_runtime()

@@ -17,9 +17,9 @@ from safetensors.torch import save_file
 from transformers import AutoTokenizer, Gemma3TextConfig
 
 import workbench as wb
-from workbench.isolation import peak_bytes
+from workbench.base.isolation import peak_bytes
 from workbench.model.families import read_architecture
-from workbench.recipe import HEAD
+from workbench.recipes.recipe import HEAD
 
 WIDTHS = {"hidden_size": 5376, "intermediate_size": 21504, "vocab_size": 262208, "head_dim": 128}
 WIDTHS |= {"num_attention_heads": 32, "num_key_value_heads": 16, "query_pre_attn_scalar": 168}

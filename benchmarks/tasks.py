@@ -15,7 +15,7 @@ from lm_eval.models.huggingface import HFLM
 from lm_eval.tasks import TaskManager
 
 import workbench as wb
-import workbench.inference  # imports are timed on neither side
+import workbench.steps.inference  # imports are timed on neither side
 
 
 def peer(model: str, task: wb.Task, batch_size: int, scratch: Path) -> tuple[float, np.ndarray]:

@@ -54,9 +54,9 @@ def test_every_combination_has_a_row_and_a_record(llama, tmp_path):
 
 def test_a_baseline_that_checks_nothing_does_not_pass_and_is_never_replaced(llama, baseline, tmp_path):
     assert not wb.bench(llama, "int4-rtn", baseline=baseline, **SETTINGS).passed
-    assert not wb.bench(
-        llama, {"mine": "int4-rtn"}, baseline=baseline, evaluation=wb.Text(windows=2), **SETTINGS
-    ).passed
+    for unlike in (wb.Text(windows=2), wb.Text(length=32)):
+        found = wb.bench(llama, {"mine": "int4-rtn"}, baseline=baseline, evaluation=unlike, **SETTINGS)
+        assert (found.passed, "other tokens" in found.rows[0]["detail"]) == (False, True)
     with pytest.raises(wb.UserError, match="replace the baseline"):
         wb.bench(llama, "int8", baseline=baseline, out=baseline)
     (tmp_path / "notes.json").write_text("{}")

@@ -12,7 +12,7 @@ import nbformat
 import pytest
 
 from tests import task_files
-from workbench.studyfile import StudyFile
+from workbench.api.studyfile import StudyFile
 
 ROOT = Path(__file__).parents[1]
 LENGTHS = ["--context", "64", "--prefill", "16"]

@@ -44,3 +44,12 @@ def test_generation_equals_transformers_and_stops_at_the_context(study):
     assert export.generate("Hi") == tokenizer.decode(want, skip_special_tokens=True)
     with pytest.raises(wb.UserError, match="context is full"):
         export.generate("far too long " * 30)
+
+
+def test_the_profile_gives_each_operator_outside_the_backend_its_share_of_the_time(export):
+    profile = export.profile()
+    times, lines = profile.by("operator", "delegated"), str(profile).splitlines()
+    shares = (times / times.sum()).xs(False, level="delegated")
+    (attention,) = (line.split() for line in lines if line.startswith("custom_sdpa"))
+    assert attention[1:] == ["CPU", *(f"{shares[f'{phase}_ms'].custom_sdpa:.1%}" for phase in ("prefill", "decode"))]
+    assert f"{1 - shares.decode_ms.sum():.0%} of decode time" in str(profile)

@@ -59,6 +59,19 @@ def test_each_run_is_read_once_however_the_two_streams_mix(times, place, prefix,
     assert not any(row["flags"] for row in rows)
 
 
+@given(st.integers(0, 900), st.integers(0, 900), st.text(max_size=40))
+def test_a_garbled_log_gives_rows_or_a_message(start, stop, noise):
+    one_line, lines = report()
+    log = "\n".join([one_line, *lines])
+    try:
+        found = wb.read_logs(f"{log[:start]}{noise}{log[stop:]}\n")
+    except wb.UserError as error:
+        assert "no PyTorchObserver line" in str(error)
+    else:
+        assert all(row["decode_tok_s"] is None or row["decode_tok_s"] > 0 for row in found.rows)
+        assert "pasted log" in found._repr_html_()
+
+
 def test_impossible_values_are_flagged_and_left_out():
     one_line, lines = report(sampling=549_246_500_843, first_token=0)
     for text in (one_line, "\n".join(lines), "\n".join([one_line, *lines])):

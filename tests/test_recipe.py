@@ -3,27 +3,34 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import workbench as wb
-from workbench.recipe import Scheme, as_recipe
+from workbench.recipes.recipe import Scheme, as_recipe
 
 DOWN = "model.layers.1.mlp.down_proj"
 formats = (
     st.none()
-    | st.just(wb.FP8())
+    | st.sampled_from([wb.FP8(), wb.NF4(), wb.PRESETS["16a4w-block64"].weights])
     | st.builds(wb.Int, st.integers(2, 8), st.sampled_from([None, 32, 64]), symmetric=st.sampled_from([None, False]))
 )
 
 
 @given(
-    st.builds(
+    recipe=st.builds(
         wb.Recipe,
         weights=formats,
-        activations=st.sampled_from([None, wb.Int(8), wb.FP8()]),
+        activations=st.sampled_from([None, wb.Int(8), wb.FP8(), wb.Static(16)]),
+        kv_cache=st.sampled_from([None, wb.Int(4), wb.Static(8)]),
+        rotation=st.none() | st.builds(wb.SpinQuant, steps=st.integers(0, 9), seed=st.integers(0, 9)),
+        scaling=st.sampled_from([None, wb.AWQ(), wb.SmoothQuant(alpha=0.25)]),
+        adapter=st.none() | st.builds(wb.QLoRA, rank=st.integers(1, 9), learning_rate=st.floats(1e-9, 1)),
+        max_mb=st.none() | st.floats(1, 1e4),
         head=formats | st.just("auto"),
         rounding=st.sampled_from([wb.Nearest(), wb.HQQ(iterations=3), wb.GPTQ(refit=0.2)]),
         overrides=st.dictionaries(st.sampled_from(["mlp", "layers.0"]), formats),
     )
 )
-def test_recipes_round_trip_through_plain_data(recipe):
+def test_recipes_round_trip_through_plain_data_and_files(tmp_path_factory, recipe):
+    recipe.save(file := tmp_path_factory.getbasetemp() / "recipe.toml")
+    assert wb.Recipe.load(file) == recipe
     assert as_recipe(recipe.model_dump(mode="json")) == recipe
 
 

@@ -6,6 +6,7 @@ import torch
 from matplotlib.figure import Figure
 
 import workbench as wb
+from tests import tiny
 
 RECIPES = ["float", "fp8", "int8", "int4-rtn", "int4-gptq"]
 
@@ -63,6 +64,7 @@ def test_stored_results_need_no_heavy_import(study, llama):
 import sys
 sys.modules.update(dict.fromkeys(["torch", "transformers", "datasets", "executorch"]))
 import workbench as wb
+from tests import tiny
 print(wb.Study(sys.argv[1]).run(sys.argv[2:]).compare())
 """
     assert run_python(code, llama, *RECIPES).strip() == want
@@ -73,6 +75,7 @@ def test_without_executorch_only_the_device_stage_is_missing(llama, tmp_path):
 import sys
 sys.modules["executorch"] = None
 import workbench as wb
+from tests import tiny
 print(wb.Study(sys.argv[1], store=sys.argv[2]).add("int8")[0].parity("xnnpack"))
 """
     output = " ".join(run_python(code, llama, tmp_path).split())
@@ -86,3 +89,23 @@ def test_a_module_can_be_trained(study, stage):
     with torch.enable_grad():
         model(torch.arange(8)[None]).square().mean().backward()
     assert all(parameter.grad.any() for parameter in model.layers.parameters())
+
+
+def test_each_perplexity_says_what_it_is_per_and_on_which_windows(llama, tmp_path):
+    study = wb.Study(llama, evaluation=wb.Text(windows=3, length=32)).run(["int8"])
+    shown = " ".join(str(study.compare()).split())
+    assert ("perplexity is per token" in shown, "3 windows of 32 tokens" in shown) == (True, True)
+    (tmp_path / "pages.jsonl").write_text('{"page": "One two three."}\n{"page": "Four five."}')
+    assert {row["metric"] for row in study.tasks(f"wikitext={tmp_path / 'pages.jsonl'}").rows} == {"word_perplexity"}
+
+
+def test_a_bf16_checkpoint_calibrated_on_one_repeated_token_has_the_same_weights_in_both_stages(tmp_path):
+    model = tiny.make_model(num_hidden_layers=1)
+    model.model.layers[0].input_layernorm.weight[3] = 0  # a dead channel
+    (tmp_path / "poor.txt").write_text("~" * 400)
+    study = wb.Study(tiny.save(model.bfloat16(), tmp_path / "model"), calibration=tmp_path / "poor.txt")
+    (result,) = study.add("int4-gptq")
+    prepared, converted = (result._model.layers(stage) for stage in ("prepare", "convert"))
+    for layer in prepared.architecture.matrices("model.layers.0"):
+        assert prepared.linear(layer).effective_weight().equal(converted.linear(layer).weight.dequantize())
+    assert 0 < result.row()["kl"] < 1

@@ -9,8 +9,8 @@ from lm_eval.tasks import TaskManager
 
 import workbench as wb
 from tests import task_files, tiny
-from workbench import engines, inference
 from workbench.measure.requests import Prompt, Request, Writing
+from workbench.steps import engines, inference
 
 LENGTHS = {"context": 64, "prefill": 16}
 WRITING = {

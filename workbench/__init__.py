@@ -3,23 +3,36 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from workbench.base import __version__ as __version__
+
 if TYPE_CHECKING:
-    from workbench.benchmark import bench
-    from workbench.cluster import Ray
+    from workbench.api.benchmark import bench
+    from workbench.api.cluster import Ray
+    from workbench.api.export import Export
+    from workbench.api.housekeeping import list_store, prune_store
+    from workbench.api.logs import read_logs
+    from workbench.api.servers import read_vllm, serve_bench
+    from workbench.api.study import Study
+    from workbench.base.errors import UserError
     from workbench.data.tasks import Task
     from workbench.data.text import Text
-    from workbench.errors import UserError
-    from workbench.export import Export
-    from workbench.formats import FP8, NF4, Int, Static
-    from workbench.functions import Function
-    from workbench.logs import read_logs
-    from workbench.options import AWQ, GPTQ, HQQ, PEFT, Nearest, OnlineHadamard, QLoRA, QuaRot, SmoothQuant, SpinQuant
-    from workbench.recipe import PRESETS, Recipe
+    from workbench.recipes.formats import FP8, NF4, Int, Static
+    from workbench.recipes.functions import Function
+    from workbench.recipes.options import (
+        AWQ,
+        GPTQ,
+        HQQ,
+        PEFT,
+        Nearest,
+        OnlineHadamard,
+        QLoRA,
+        QuaRot,
+        SmoothQuant,
+        SpinQuant,
+    )
+    from workbench.recipes.recipe import PRESETS, Recipe
     from workbench.runtimes.adb import Phone
-    from workbench.servers import read_vllm, serve_bench
-    from workbench.study import Study
 
-__version__ = "0.1.0"
 __all__ = [
     "AWQ",
     "FP8",
@@ -46,22 +59,37 @@ __all__ = [
     "Text",
     "UserError",
     "bench",
+    "list_store",
+    "prune_store",
     "read_logs",
     "read_vllm",
     "serve_bench",
 ]
 
-_HOMES = {"Text": "data.text", "UserError": "errors", "Export": "export", "Study": "study", "Phone": "runtimes.adb"}
-_HOMES |= dict.fromkeys(["FP8", "NF4", "Int", "Static"], "formats") | {"PRESETS": "recipe", "Recipe": "recipe"}
-_HOMES |= {"Task": "data.tasks", "Function": "functions", "bench": "benchmark", "read_logs": "logs"}
-_HOMES |= {"Ray": "cluster", "read_vllm": "servers", "serve_bench": "servers"}
+_HOMES = {
+    "api.benchmark": ["bench"],
+    "api.cluster": ["Ray"],
+    "api.export": ["Export"],
+    "api.housekeeping": ["list_store", "prune_store"],
+    "api.logs": ["read_logs"],
+    "api.servers": ["read_vllm", "serve_bench"],
+    "api.study": ["Study"],
+    "base.errors": ["UserError"],
+    "data.tasks": ["Task"],
+    "data.text": ["Text"],
+    "recipes.formats": ["FP8", "NF4", "Int", "Static"],
+    "recipes.functions": ["Function"],
+    "recipes.recipe": ["PRESETS", "Recipe"],
+    "runtimes.adb": ["Phone"],
+}
 
 
 def __getattr__(name: str) -> Any:
     """Names load on first use, which keeps `import workbench` instant."""
     if name not in __all__:
         raise AttributeError(f"module 'workbench' has no attribute {name!r}")
-    return getattr(import_module(f"workbench.{_HOMES.get(name, 'options')}"), name)
+    home = next((module for module, names in _HOMES.items() if name in names), "recipes.options")
+    return getattr(import_module(f"workbench.{home}"), name)
 
 
 def __dir__() -> list[str]:

@@ -16,11 +16,11 @@ from pathlib import Path
 import torch
 from tqdm.auto import tqdm
 
+from workbench.base.store import Store
 from workbench.methods.layers import FloatLayers
 from workbench.model.caches import Cache, KVCache
 from workbench.model.checkpoint import Checkpoint
 from workbench.model.decoder import Decoder
-from workbench.store import Store
 
 MODEL = "HuggingFaceTB/SmolLM2-360M"
 HERE = Path(__file__).parent

@@ -5,12 +5,12 @@ import pytest
 
 import workbench as wb
 from tests import tiny
-from workbench.bundled import bundled
+from workbench.base.bundled import bundled
+from workbench.base.store import Store
 from workbench.data import text as text_module
 from workbench.data.documents import documents
 from workbench.data.sources import read_rows
 from workbench.data.windows import Trace, WindowReader
-from workbench.store import Store
 
 LINES = tiny.sentences(60)
 TOKENIZER = tiny.make_tokenizer()

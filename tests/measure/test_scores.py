@@ -4,7 +4,7 @@ import torch
 from scipy import stats
 
 from tests import tiny
-from workbench.measure.statistics import kl_difference, mean_interval
+from workbench.measure.statistics import difference, mean_interval
 
 
 def test_figures_equal_those_from_full_logits_and_transformers_loss(study):
@@ -28,7 +28,7 @@ def test_paired_interval_equals_scipys():
     first = rng.gamma(2, size=(9, 1)) + rng.random((9, 30))
     second = first - 0.02 + 0.05 * rng.standard_normal((9, 30))
     want = stats.ttest_rel(first.mean(1), second.mean(1)).confidence_interval()
-    got = kl_difference({"kl": first}, {"kl": second})
+    got = difference({"kl": first}, {"kl": second}, "kl")
     assert (got.low, got.high) == pytest.approx(tuple(want))
     assert got.excludes_zero
 

@@ -8,7 +8,7 @@ from scipy.linalg import block_diag, hadamard
 
 import workbench as wb
 from tests import tiny
-from workbench.measure.statistics import kl_difference
+from workbench.measure.statistics import difference
 from workbench.methods.hadamard import block_hadamard, flat_orthogonal
 from workbench.methods.spinquant import cayley
 from workbench.model.decoder import Decoder
@@ -60,7 +60,7 @@ def test_starting_and_learned_matrices_are_orthogonal_at_any_width(size):
     torch.testing.assert_close(turned @ turned.T, torch.eye(size), atol=1e-4, rtol=0)
 
 
-@pytest.mark.parametrize("block", [2, 64, 512])
+@given(block=st.integers(1, 9).map(lambda power: 2**power))
 def test_block_transform_is_sylvesters(block):
     x = torch.randn(2, 5, 3 * block, dtype=torch.float32)
     matrix = torch.tensor(block_diag(*[hadamard(block) / block**0.5] * 3), dtype=torch.float32)
@@ -73,8 +73,8 @@ def test_at_w4a4kv4_learned_beats_fixed_which_beats_none(tmp_path):
     rotations = {"none": None, "fixed": wb.QuaRot(), "learned": wb.SpinQuant(windows=32)}
     recipes = {name: W4A4KV4.replace(rotation=each, rounding=wb.GPTQ()) for name, each in rotations.items()}
     study = wb.Study(tiny.save(model, tmp_path), evaluation=wb.Text(windows=64)).run(recipes)
-    assert kl_difference(study["none"].scores(), study["fixed"].scores()).low > 0
-    assert kl_difference(study["fixed"].scores(), study["learned"].scores()).low > 0
+    assert difference(study["none"].scores(), study["fixed"].scores(), "kl").low > 0
+    assert difference(study["fixed"].scores(), study["learned"].scores(), "kl").low > 0
     first = study["learned"].outliers().rows[0]
     assert first["after"] < 0.6 * first["before"]
 

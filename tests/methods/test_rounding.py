@@ -9,6 +9,7 @@ import workbench as wb
 from workbench.methods.codes import round_activations
 from workbench.methods.rounding import round_weight
 from workbench.methods.stages import FakeQuantizedLinear, torchao_tensor
+from workbench.targets.lowering.layers import packed_values, unpacked_values
 
 
 def normal(*shape, seed=0):
@@ -81,3 +82,13 @@ def test_prepare_passes_gradients_to_weights_and_inputs():
         layer(x := normal(5, 64).requires_grad_()).sum().backward()
     torch.testing.assert_close(x.grad, layer.weight.sum(0).expand(5, 64))
     torch.testing.assert_close(layer.weight.grad, round_activations(x, wb.Int(8)).sum(0).expand(8, 64))
+
+
+@given(st.integers(1, 5), st.integers(1, 4), st.sampled_from([4, 8]), st.integers(0, 99))
+def test_packing_for_xnnpack_is_executorchs_and_loses_nothing(rows, groups, bits, seed):
+    from executorch.backends.xnnpack.operators.node_visitor import NodeVisitor
+
+    codes = round_weight(normal(rows, 32 * groups, seed=seed), wb.Int(bits, 32))
+    packed = packed_values(codes)
+    assert unpacked_values(packed).equal(codes.values)
+    assert packed.equal(NodeVisitor.convert_to_qc4w(codes.values) if bits == 4 else codes.values)

@@ -10,11 +10,11 @@ from hypothesis import strategies as st
 
 import workbench as wb
 from tests import tiny
-from workbench.inference import generate, likelihoods
 from workbench.measure.requests import Prompt, Request
 from workbench.methods.calibration import gram
 from workbench.methods.gptq import Solver
 from workbench.methods.rounding import round_weight
+from workbench.steps.inference import generate, likelihoods
 
 BLOCKS = wb.Int(4, 32, two_level=True)
 

@@ -61,3 +61,10 @@ def test_gemma_config_in_its_published_spelling(tmp_path):
     tokens = tiny.random_tokens(1, 40)
     want = tiny.make_model("gemma3_text")(tokens).logits
     torch.testing.assert_close(float_module(tmp_path)(tokens), want, atol=1e-4, rtol=0)
+
+
+def test_a_window_masked_a_few_queries_at_a_time_equals_transformers(tmp_path, monkeypatch):
+    monkeypatch.setattr("workbench.model.caches._MASKED_AT_ONCE", 5)
+    oracle, tokens = tiny.make_model("gemma3_text"), tiny.random_tokens(2, 23)
+    decoder = wb.Study(tiny.save(oracle, tmp_path)).add("float")[0].module("float")
+    torch.testing.assert_close(decoder(tokens), oracle(tokens).logits, atol=1e-4, rtol=0)

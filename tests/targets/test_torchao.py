@@ -13,7 +13,7 @@ from torchao.quantization import quantize_
 import workbench as wb
 from tests import tiny
 from workbench.methods.gpu import missing_kernel
-from workbench.recipe import Scheme
+from workbench.recipes.recipe import Scheme
 
 FLOAT_TABLES = {"embedding": None, "head": None}
 FUSED_ONLY = wb.QuaRot(use=("R1", "R2"))

@@ -1,12 +1,12 @@
 """Task scores of several stages or recipes, each set against another on the same items."""
 
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+from workbench.base.values import Row
 from workbench.measure.outcomes import TOO_FEW, Change, Outcome, change
 from workbench.measure.statistics import Interval
 
-Row = dict[str, Any]
 _UNPAIRED = ["against", "change", "change_low", "change_high", "lost", "gained", "p_value", "verdict", "items_needed"]
 
 

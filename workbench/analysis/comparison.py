@@ -1,15 +1,14 @@
 """Rank recipes, and say which differences are real."""
 
 from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
 
-from workbench.errors import UserError
-from workbench.measure.statistics import difference, kl_difference
-from workbench.store import Arrays
+from workbench.base.errors import UserError
+from workbench.base.store import Arrays
+from workbench.base.values import Row
+from workbench.measure.statistics import difference
 
-Row = dict[str, Any]
 PREFERENCES = ("quality", "size", "speed")
 _LIMITS = {
     "kl": "KL of at most {:g}",
@@ -43,7 +42,7 @@ def compare(rows: list[Row], scores: Mapping[str, Arrays]) -> list[Row]:
         if better is not None and row["kl"] is None:
             added[name]["gap_is_real"] = difference(scores[name], scores[better], "nll").excludes_zero
         elif better is not None:
-            gap = kl_difference(scores[name], scores[better])
+            gap = difference(scores[name], scores[better], "kl")
             added[name] |= gap.columns("kl_gap") | {"gap_is_real": gap.excludes_zero}
     return [row | added[row["recipe"]] for row in rows]
 
@@ -91,7 +90,7 @@ def _of_most_quality(candidates: list[Row], scores: Mapping[str, Arrays], limits
         return name, f"{claim} It is the only candidate."
     second = others[0]["recipe"]
     gap = difference(scores[second], scores[name], score)
-    evidence = f"The runner-up, {second}, has {gap.mean:.3g}{unit} more (95% interval {gap.low:.3g} to {gap.high:.3g})"
+    evidence = f"The runner-up, {second}, has {gap.spell(unit=f'{unit} more')}"
     if gap.low == gap.high == 0:
         return name, f"{claim} {second} scores exactly the same."
     return name, f"{claim} {evidence}" + (

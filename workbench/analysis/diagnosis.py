@@ -3,19 +3,18 @@
 import math
 from collections import defaultdict
 from collections.abc import Callable, Mapping
-from typing import Any
 
 import numpy as np
 
-from workbench.formats import NF4, Format, Int, Static, spell_format
+from workbench.base.store import Arrays
+from workbench.base.values import Row
 from workbench.measure.statistics import mean_interval
 from workbench.model.architecture import part_of
 from workbench.model.plan import Plan
-from workbench.options import GPTQ, HQQ, PEFT, Nearest, OnlineHadamard, QuaRot
-from workbench.recipe import EMBEDDING, HEAD, Recipe
-from workbench.store import Arrays
+from workbench.recipes.formats import NF4, Format, Int, Static, spell_format
+from workbench.recipes.options import GPTQ, HQQ, PEFT, Nearest, OnlineHadamard, QuaRot
+from workbench.recipes.recipe import EMBEDDING, HEAD, Recipe
 
-Row = dict[str, Any]
 _MEASURED_BY_COST, _MEASURED_BY_ERROR = 6, 2
 _POSITION_BINS, _WORST_TOKENS, _TOKENS_SHOWN = 8, 8, 12
 _MOST_PROMOTED, _LARGE_SHARE = 8, 0.25

@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from workbench.errors import UserError
-from workbench.formats import Format, Int
-from workbench.isolation import stream
+from workbench.base.errors import UserError
+from workbench.base.isolation import stream
 from workbench.model.plan import Plan
-from workbench.recipe import EMBEDDING, HEAD, matches
+from workbench.recipes.formats import Format, Int
+from workbench.recipes.recipe import EMBEDDING, HEAD, matches
 from workbench.targets.xnnpack import XNNPACK
 
 _FORMATS = (Int(4), Int(4, 128), Int(4, 64), Int(4, 32), Int(8))

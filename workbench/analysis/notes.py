@@ -3,10 +3,10 @@
 from collections import Counter
 from typing import Any
 
-from workbench.formats import spell_format
 from workbench.measure.statistics import Interval
 from workbench.model.plan import Plan
-from workbench.options import OnlineHadamard
+from workbench.recipes.formats import spell_format
+from workbench.recipes.options import OnlineHadamard
 
 
 def of_plan(plan: Plan) -> list[str]:

@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from itertools import pairwise
 from typing import NamedTuple
 
+from workbench.base.store import Arrays
 from workbench.measure.statistics import Interval, difference
-from workbench.store import Arrays
 
 # Later stages reorder float sums, which flips some int8 roundings. A change below this is that noise.
 RELATIVE_TOLERANCE, ABSOLUTE_TOLERANCE = 0.05, 1e-5
@@ -92,4 +92,4 @@ def _judge_by_loss(changes: dict[str, Interval], suspects: dict[str, str]) -> Ve
 
 
 def _spell(change: Interval) -> str:
-    return f"{change.mean:+.3g} (95% interval {change.low:+.3g} to {change.high:+.3g})"
+    return change.spell("+.3g")

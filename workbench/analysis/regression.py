@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from workbench.analysis.parity import ABSOLUTE_TOLERANCE, RELATIVE_TOLERANCE
+from workbench.base.values import Row
 from workbench.measure.statistics import mean_interval
 
-Row = dict[str, Any]
 IDENTITY = ("model", "recipe", "target", "context", "prefill")
 _SIZE_TOLERANCE = 0.005
 _SPEED_CONDITIONS = ("host", "threads", "prompt_tokens", "new_tokens")

@@ -3,8 +3,8 @@
 from typing import NamedTuple
 
 from workbench.model.plan import Plan
-from workbench.options import GPTQ
-from workbench.recipe import EMBEDDING, HEAD
+from workbench.recipes.options import GPTQ
+from workbench.recipes.recipe import EMBEDDING, HEAD
 
 _LIBRARIES = 0.7e9  # bytes
 _OPERATIONS_PER_WEIGHT = {"nearest": 600, "hqq": 2500, "gptq": 6000}  # elementwise work, as so many in a product

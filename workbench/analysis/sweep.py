@@ -1,18 +1,19 @@
 """Grids of recipes, and how much their figures depend on the seed."""
 
+import math
 from collections.abc import Iterable, Iterator, Mapping
 from itertools import product
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from workbench.errors import UserError, unknown
+from workbench.base.errors import UserError, unknown
+from workbench.base.store import Arrays
+from workbench.base.values import Row, Value
 from workbench.measure.statistics import by_window, mean_interval
-from workbench.recipe import Recipe
-from workbench.store import Arrays
-from workbench.values import Value
+from workbench.recipes.recipe import Recipe
 
-Row = dict[str, Any]
+_MOST_RUNS = 10_000
 
 
 class Point(NamedTuple):
@@ -68,6 +69,8 @@ def grid(fields: Mapping[str, Iterable[Any]], seeds: Iterable[int] | None) -> It
         labels = [f"{each} #{at}" if labels.count(each) > 1 else each for at, each in enumerate(labels, 1)]
         axes[path] = list(zip(labels, values, strict=True))
     every_seed = list(dict.fromkeys(seed for _, seed in axes.pop("seeds", [("", None)])))
+    if (runs := math.prod(map(len, axes.values())) * len(every_seed)) > _MOST_RUNS:
+        raise UserError(f"This sweep has {runs:,} runs, and the limit is {_MOST_RUNS:,}. Try fewer values.")
     for choice in product(*axes.values()):
         setting = ", ".join(f"{path}={label}" for path, (label, _) in zip(axes, choice, strict=True)) or "base"
         chosen = {path: value for path, (_, value) in zip(axes, choice, strict=True)}

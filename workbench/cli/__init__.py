@@ -6,6 +6,7 @@ from typing import Annotated, Any
 
 import typer
 
+from workbench.base.errors import UserError, WorkbenchError
 from workbench.cli.shared import (
     Calibration,
     Context,
@@ -33,7 +34,6 @@ from workbench.cli.shared import (
     show,
     show_with_tasks,
 )
-from workbench.errors import UserError, WorkbenchError
 
 app = typer.Typer(
     help="Quantize a language model, compare the recipes, and export and check the winner.",
@@ -91,7 +91,7 @@ def parity(
     as_json: Json = False,
 ) -> None:
     """Score float, prepare, convert and device, and say where quality went."""
-    from workbench.export import Export
+    from workbench.api.export import Export
 
     recipes, tasks = read_recipes([recipe], max_mb), read_tasks(task, limit, seed)
     phone = find_phone(runners, serial, host, target)
@@ -126,7 +126,7 @@ def diagnose(
     as_json: Json = False,
 ) -> None:
     """Rank the layers by what quantizing each one costs, and suggest a recipe."""
-    from workbench.export import Export
+    from workbench.api.export import Export
 
     recipes = read_recipes([recipe], max_mb)
     (result,) = open_study(model, recipes, calibration, evaluation, store, device=device).add(recipes)
@@ -160,7 +160,7 @@ def bench(
     as_json: Json = False,
 ) -> None:
     """Export, score and time every combination. Exits with 1 if one fails, or is worse than the baseline."""
-    from workbench import benchmark
+    from workbench.api import benchmark
     from workbench.data.text import Text
 
     found = benchmark.bench(
@@ -247,7 +247,7 @@ def report(
     as_json: Json = False,
 ) -> None:
     """Run a study file, and write a self-contained HTML page, with its notebook, CSV and JSON beside it."""
-    from workbench.report import write_report
+    from workbench.api.report import write_report
 
     comparison = write_report(study, out, store).compare()
     show(f"{comparison}\n\nWrote {out}, and its notebook, CSV and JSON.", comparison.rows, as_json)
@@ -271,7 +271,7 @@ def serve_bench(
     as_json: Json = False,
 ) -> None:
     """Time latency, throughput and serving. Exits with 1 if a test fails."""
-    from workbench import servers
+    from workbench.api import servers
 
     settings: dict[str, Any] = {"tests": tests or [], "only": only, "engine": engine, "prompts": prompts}
     settings |= {"input_tokens": input_tokens, "output_tokens": output_tokens}
@@ -295,7 +295,7 @@ def logs(
     as_json: Json = False,
 ) -> None:
     """Read speed and memory from runner logs, and set the last against the first."""
-    from workbench.logs import read_logs
+    from workbench.api.logs import read_logs
 
     found = read_logs(*(f"{sys.stdin.buffer.read().decode(errors='replace')}\n" if str(f) == "-" else f for f in files))
     show(found, found.rows, as_json)
@@ -308,7 +308,7 @@ def check(
     as_json: Json = False,
 ) -> None:
     """Say what can run here, and whether our decoder matches transformers on a model."""
-    from workbench.check import run_checks
+    from workbench.api.check import run_checks
     from workbench.display.blocks import Table
 
     rows = run_checks(model, store)
@@ -318,6 +318,30 @@ def check(
     show(table.text(), rows, as_json)
     if model and not rows[-1]["ok"]:
         raise typer.Exit(1)
+
+
+@app.command("store")
+def list_store(store: StoreFolder = None, as_json: Json = False) -> None:
+    """List what the store holds, by model and recipe."""
+    from workbench.api import housekeeping
+
+    show(found := housekeeping.list_store(store), found.rows, as_json)
+
+
+@app.command()
+def prune(
+    model: Annotated[str | None, typer.Option(help="Only this model's, as `workbench store` names it.")] = None,
+    recipe: Annotated[str | None, typer.Option(help="Only this recipe's.")] = None,
+    unused_days: Annotated[float | None, typer.Option(help="Only what has not been used for so long.")] = None,
+    max_mb: Annotated[float | None, typer.Option(help="The longest unused first, until the store is so small.")] = None,
+    store: StoreFolder = None,
+    as_json: Json = False,
+) -> None:
+    """Remove results from the store. With no option, only what killed runs left half-written."""
+    from workbench.api.housekeeping import prune_store
+
+    removed = prune_store(store, model=model, recipe=recipe, unused_days=unused_days, max_mb=max_mb)
+    show(removed, removed.rows, as_json)
 
 
 def main() -> None:

@@ -5,15 +5,15 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from workbench.errors import UserError
+from workbench.base.errors import UserError
 
 if TYPE_CHECKING:
+    from workbench.api.study import Study
     from workbench.data.tasks import Task
     from workbench.display.accuracy import Accuracy
     from workbench.display.views import Rows
-    from workbench.recipe import RecipeLike
+    from workbench.recipes.recipe import RecipeLike
     from workbench.runtimes.adb import Phone
-    from workbench.study import Study
 
 _TEXT = "builtin, wikitext2, c4, a hub data set, or a txt, jsonl, csv or parquet file."
 Model = Annotated[str, typer.Argument(help="A hub id or a folder.")]
@@ -44,7 +44,7 @@ Json = Annotated[bool, typer.Option("--json", help="Print one JSON array of rows
 
 
 def read_recipes(names: list[str], max_mb: float | None) -> dict[str, "RecipeLike"]:
-    from workbench.recipe import within
+    from workbench.recipes.recipe import within
 
     if max_mb is not None and "auto" not in names:
         raise UserError("--max-mb is for --recipe auto. Add that, or write `max_mb` in a recipe file.")
@@ -77,8 +77,8 @@ def open_study(
     target: str | None = None,
     device: str = "cpu",
 ) -> "Study":
+    from workbench.api.study import Study, check_names
     from workbench.data.text import Text
-    from workbench.study import Study, check_names
 
     check_names(recipes.values(), target)
     return Study(
@@ -87,7 +87,7 @@ def open_study(
 
 
 def show(view: object, rows: list[dict[str, Any]], as_json: bool) -> None:
-    from workbench.values import to_json
+    from workbench.base.values import to_json
 
     print(to_json(rows) if as_json else view)
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from jinja2 import TemplateError
 
-from workbench.errors import UserError, first_line, unknown
+from workbench.base.errors import UserError, first_line, unknown
 
 Chat = list[dict[str, str]]
 _TEXT_COLUMNS = ("messages", "conversations", "conversation", "text", "content", "sentence", "document")
@@ -40,7 +40,7 @@ def documents(rows: Sequence[Mapping[str, Any]], column: str | None, tokenizer: 
     if column and not chosen:
         raise unknown(f"column of {source}:", column, rows[0])
     if not chosen and question and answer:
-        values = [_exchange(row[question], row[details] if details else "", row[answer]) for row in rows]
+        values = [_exchange(row[question], row[details] if details else "", row[answer], source) for row in rows]
     elif chosen:
         values = [row[chosen] for row in rows]
     else:
@@ -55,13 +55,15 @@ def documents(rows: Sequence[Mapping[str, Any]], column: str | None, tokenizer: 
     return [document for document in rendered if document.text.strip()]
 
 
-def _exchange(question: Any, details: Any, answer: Any) -> Chat:
-    if isinstance(question, list) and isinstance(answer, list):
-        return question + answer
-    if not question or answer in (None, ""):
+def _exchange(question: Any, details: Any, answer: Any, source: str) -> Chat:
+    """The question and the answer are each text, or turns of a chat."""
+    if not question or answer in (None, "", []):
         return []
-    asked = f"{question}\n\n{details}" if details else str(question)
-    return [{"role": "user", "content": asked}, {"role": "assistant", "content": str(answer)}]
+    if isinstance(details, list | dict) or isinstance(question, dict) or isinstance(answer, dict):
+        raise UserError(f"{source} has a question, its context or its answer as a structure. Write each as text.")
+    if not isinstance(question, list):
+        question = [{"role": "user", "content": f"{question}\n\n{details}" if details else str(question)}]
+    return question + (answer if isinstance(answer, list) else [{"role": "assistant", "content": str(answer)}])
 
 
 def _render(value: Any, is_chat: bool, tokenizer: Any, template: str | None, source: str) -> Document:
@@ -69,6 +71,8 @@ def _render(value: Any, is_chat: bool, tokenizer: Any, template: str | None, sou
         return Document(value.replace("\r\n", "\n"), None)
     try:
         turns = json.loads(value) if isinstance(value, str) else value  # a CSV cell holds a chat as JSON
+        if any(turn.get("tool_calls") for turn in turns):
+            raise UserError(f"{source} holds tool calls, which are not read. Write them out in each turn's content.")
         roles = [turn.get("role") or turn["from"] for turn in turns]
         contents = [turn["content"] if "content" in turn else turn["value"] for turn in turns]
         contents = [

@@ -3,9 +3,9 @@
 import random
 from typing import Any
 
+from workbench.base.errors import UserError
 from workbench.data.text import Text
 from workbench.data.windows import DEFAULT_LENGTH, WindowReader, opening_tokens
-from workbench.errors import UserError
 
 Example = dict[str, list[Any]]  # "tokens", and "answer" with a bool for each
 _LONGEST_CHAT = 2048  # tokens

@@ -8,10 +8,10 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from workbench.base.errors import UserError, first_line
 from workbench.data.sources import read_rows
 from workbench.data.tasks import NAMED_TASKS, Task
 from workbench.data.text import Text
-from workbench.errors import UserError, first_line
 
 Row = Mapping[str, Any]
 Reader = Callable[[str, dict[str, str]], int | None]  # from an answer and its choices by label, to its place

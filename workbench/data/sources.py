@@ -15,8 +15,8 @@ from typing import Any
 import datasets
 import numpy as np
 
+from workbench.base.errors import UserError, first_line
 from workbench.data.text import NAMED_SETS, Role, Text
-from workbench.errors import UserError, first_line
 
 Row = Mapping[str, Any]
 MAX_ROWS = 20_000

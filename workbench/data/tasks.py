@@ -7,10 +7,11 @@ from typing import Any, NamedTuple
 
 from pydantic import Field
 
+from workbench.base.errors import UserError, unknown
+from workbench.base.files import MAX_DATA_MB, check_size
+from workbench.base.values import Seed, Value
 from workbench.data.text import Text
-from workbench.errors import UserError, unknown
-from workbench.options import Location
-from workbench.values import Value
+from workbench.recipes.options import Location
 
 HARNESS = "lm-eval:"
 
@@ -41,7 +42,7 @@ class Task(Value):
 
     source: Location
     limit: int | None = Field(default=None, ge=2)
-    seed: int = Field(default=0, ge=0, lt=2**32)
+    seed: Seed = 0
     shots: int | None = Field(default=None, ge=0)
 
     def __init__(self, source: str | Path | None = None, **options: Any) -> None:
@@ -86,7 +87,7 @@ class Task(Value):
 def _existing(name: str) -> Path:
     if not (path := Path(name).expanduser()).is_file():
         raise UserError(f"There is no file {name}. Check the path.")
-    return path
+    return check_size(path, MAX_DATA_MB)
 
 
 TaskLike = Task | str | Path | Mapping[str, Any]

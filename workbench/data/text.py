@@ -5,9 +5,10 @@ from typing import Any, Literal, NamedTuple
 
 from pydantic import Field
 
-from workbench.bundled import bundled
-from workbench.errors import UserError, unknown
-from workbench.values import Value
+from workbench.base.bundled import bundled
+from workbench.base.errors import UserError, unknown
+from workbench.base.files import MAX_DATA_MB, check_size
+from workbench.base.values import Value
 
 Role = Literal["calibration", "evaluation"]
 BUILTIN = "builtin"
@@ -61,13 +62,18 @@ class Text(Value):
         if path.is_file():
             if path.suffix.lower() not in FILE_TYPES:
                 raise UserError(f"Cannot tell the format of {path}. Give it one of: {', '.join(FILE_TYPES)}.")
-            return path
+            return check_size(path, MAX_DATA_MB)
         if path.suffix.lower() in FILE_TYPES or self.source.count("/") > 1 or self.source.startswith((".", "/", "~")):
             raise UserError(f"There is no file {self.source}. Check the path.")
         if "/" not in self.source:
             error = unknown("text", self.source, [BUILTIN, *NAMED_SETS])
             raise UserError(f"{error} Or give a file, or a hub data set as 'owner/name'.")
         return None
+
+    def files(self, role: Role) -> list[Path]:
+        """The local file, or those of a folder."""
+        file, folder = self.file(role), Path(self.source).expanduser()
+        return [file] if file else sorted(filter(Path.is_file, folder.rglob("*"))) if folder.is_dir() else []
 
     def name(self, role: Role) -> str:
         if self.source == BUILTIN:

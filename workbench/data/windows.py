@@ -10,9 +10,10 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
+from workbench.base.errors import UserError
+from workbench.base.keys import digest, version_of
+from workbench.base.store import Store
 from workbench.data.text import Role, Text
-from workbench.errors import UserError
-from workbench.store import Store, digest, version_of
 
 MIN_TOKENS = 256
 DEFAULT_LENGTH = 512
@@ -58,9 +59,9 @@ class WindowReader:
     def key(self, text: Text, role: Role, *parts: Any) -> str:
         """For anything that is made from this text with this tokenizer."""
         file, folder = text.file(role), Path(text.source).expanduser()
-        files = [file] if file else sorted(filter(Path.is_file, folder.rglob("*"))) if folder.is_dir() else []
         content = [
-            (each.name if file else str(each.relative_to(folder)), self.store.file_hash(each)) for each in files
+            (each.name if file else str(each.relative_to(folder)), self.store.file_hash(each))
+            for each in text.files(role)
         ] or text.source
         options = text.model_dump(exclude={"source"})
         versions = version_of(".data", "transformers", "tokenizers", "datasets")

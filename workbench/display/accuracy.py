@@ -5,8 +5,9 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
+from workbench.base.values import Row
 from workbench.display import plots
 from workbench.display.blocks import Block, Cell, Lead, Note, Picture, Table, visible
 from workbench.display.views import Rows, figure, frame
@@ -15,7 +16,6 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from pandas import DataFrame
 
-Row = dict[str, Any]
 _LISTED_FLIPS, _QUESTION_CHARACTERS, _MOST_PICTURES = 5, 110, 4
 _MERGED = ("value", "value_low", "value_high", "lost", "gained", "p_value", "verdict", "items_needed", "items")
 

@@ -34,7 +34,7 @@ class Bench(Rows):
             for row in self.rows
         ]
         details = [Note(f"{r['model']}, {r['recipe']}, {r['target']}: {r['detail']}") for r in self.rows if r["detail"]]
-        method = Note(
-            f"The exported programs, on {self.rows[0]['host']}, which is not a phone. Ranges are 95% intervals."
-        )
+        first = next((row for row in self.rows if row["status"] != "failed"), self.rows[0])
+        host = first["host"] + ("" if first.get("on_phone") else ", which is not a phone")
+        method = Note(f"The exported programs, on {host}. Ranges are 95% intervals.")
         return [Lead(lead), Table(table, left=4), *details, method]

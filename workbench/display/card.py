@@ -2,7 +2,8 @@
 
 import json
 
-from workbench.display.views import Row, quality_facts
+from workbench.base.values import Row
+from workbench.display.views import quality_facts
 
 
 def model_card(row: Row, recipe: str, caveat: str | None) -> str:

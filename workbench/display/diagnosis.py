@@ -4,18 +4,18 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
+from workbench.base.errors import unknown
+from workbench.base.values import Row
 from workbench.display import plots
 from workbench.display.blocks import Block, Heading, Lead, Marked, Note, Picture, Table, visible
 from workbench.display.views import Rows, figure
-from workbench.errors import unknown
-from workbench.recipe import Recipe
+from workbench.recipes.recipe import Recipe
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
-Row = dict[str, Any]
 _LISTED_LAYERS = 6
 _HEAT_MAPS = {
     "kl": "KL of the layer alone",

@@ -1,13 +1,10 @@
 """The view of what recipes will take."""
 
-from dataclasses import dataclass
-
+from workbench.base.progress import spell_seconds
 from workbench.display.blocks import Block, Note, Table
 from workbench.display.views import Rows
-from workbench.progress import spell_seconds
 
 
-@dataclass(repr=False)
 class Estimate(Rows):
     def blocks(self) -> list[Block]:
         table = [

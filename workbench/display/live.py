@@ -7,9 +7,9 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from workbench.base.progress import TEXT_ONLY
 from workbench.display import plots
 from workbench.display.blocks import Picture
-from workbench.progress import TEXT_ONLY
 
 _SECONDS_BETWEEN_DRAWS = 5
 

@@ -7,10 +7,11 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from workbench.base.values import Row
 from workbench.display import plots
 from workbench.display.blocks import Block, Lead, Note, Picture, Table
 from workbench.display.profile import speed_change
-from workbench.display.views import Row, Rows
+from workbench.display.views import Rows
 from workbench.measure.statistics import Interval, mean_interval
 
 if TYPE_CHECKING:

@@ -15,8 +15,8 @@ from nbconvert import HTMLExporter
 from nbformat import NotebookNode
 from traitlets import default
 
-from workbench.errors import UserError, WorkbenchError
-from workbench.progress import TEXT_ONLY
+from workbench.base.errors import UserError, WorkbenchError
+from workbench.base.progress import TEXT_ONLY
 
 _PAGE = """<!DOCTYPE html>
 <html lang="en">

@@ -6,10 +6,11 @@ import math
 from collections import defaultdict
 from typing import TYPE_CHECKING, Any
 
+from workbench.base.values import Row
+
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
-Row = dict[str, Any]
 BLUE, ORANGE, GREY = "#2a78c2", "#e08214", "#8a8f98"
 _PROJECTIONS = ["q", "k", "v", "o", "gate", "up", "down"]
 _LABEL_SPACING = 0.055  # of the axes' height

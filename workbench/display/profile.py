@@ -6,10 +6,11 @@ from collections import defaultdict
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from workbench.base.errors import UserError
+from workbench.base.values import Row
 from workbench.display import plots
 from workbench.display.blocks import Block, Facts, Lead, Note, Picture, Table, inline
-from workbench.display.views import Row, Rows, figure, frame
-from workbench.errors import UserError
+from workbench.display.views import Rows, figure, frame
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

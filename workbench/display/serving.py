@@ -6,10 +6,11 @@ from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING
 
+from workbench.base.errors import unknown
+from workbench.base.values import Row
 from workbench.display import plots
 from workbench.display.blocks import Block, Cell, Heading, Note, Picture, Table
-from workbench.display.views import Row, Rows, figure
-from workbench.errors import unknown
+from workbench.display.views import Rows, figure
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

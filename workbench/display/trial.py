@@ -1,13 +1,10 @@
 """The view of a first shard's trial."""
 
-from dataclasses import dataclass
-
+from workbench.base.progress import spell_seconds
 from workbench.display.blocks import Block, Lead, Note, Table
 from workbench.display.views import Rows
-from workbench.progress import spell_seconds
 
 
-@dataclass(repr=False)
 class Trial(Rows):
     def blocks(self) -> list[Block]:
         (row,) = self.rows

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
+from workbench.base.values import Row
 from workbench.display import plots
 from workbench.display.blocks import Block, Cell, Lead, Note, Picture, Table, View, inline
 
@@ -12,7 +13,6 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from pandas import DataFrame
 
-Row = dict[str, Any]
 _FLOWS = {
     "quantize_": "torchao's quantize_ flow",
     "pt2e": "the PT2E flow: prepare has the rounded weights, and convert adds the static ranges",

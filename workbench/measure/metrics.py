@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from workbench.store import Arrays
+from workbench.base.store import Arrays
 
 _ROWS = 32  # of vocabulary-wide temporaries at a time
 

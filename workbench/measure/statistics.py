@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy.special import stdtrit
 
-from workbench.store import Arrays
+from workbench.base.store import Arrays
 
 
 class Interval(NamedTuple):
@@ -21,6 +21,9 @@ class Interval(NamedTuple):
 
     def clipped(self, least: float, most: float = np.inf) -> "Interval":
         return Interval(*(float(np.clip(value, least, most)) for value in self))
+
+    def spell(self, spec: str = ".3g", unit: str = "") -> str:
+        return f"{self.mean:{spec}}{unit} (95% interval {self.low:{spec}} to {self.high:{spec}})"
 
     @property
     def excludes_zero(self) -> bool:
@@ -42,10 +45,6 @@ def by_window(per_token: np.ndarray) -> np.ndarray:
 def difference(first: Arrays, second: Arrays, score: str) -> Interval:
     """How much more of a score `first` has than `second`, paired window by window."""
     return mean_interval(by_window(first[score]) - by_window(second[score]))
-
-
-def kl_difference(first: Arrays, second: Arrays) -> Interval:
-    return difference(first, second, "kl")
 
 
 def summarize(scores: Arrays) -> dict[str, float | None]:

@@ -6,15 +6,15 @@ from itertools import groupby
 import torch
 from torch import Tensor
 
+from workbench.base.progress import track
 from workbench.methods.codes import Codes, round_activations
 from workbench.methods.gptq import Solver
 from workbench.methods.layers import FloatLayers, Linear
 from workbench.methods.stages import CacheRounded, PreparedLayers
 from workbench.model.decoder import Block, Embed, Head
 from workbench.model.walk import batches
-from workbench.options import GPTQ
-from workbench.progress import track
-from workbench.recipe import HEAD
+from workbench.recipes.options import GPTQ
+from workbench.recipes.recipe import HEAD
 
 _GRAM_TILE = 192
 Finished = Callable[[str], Codes] | None  # the codes of a part that an interrupted run had already rounded

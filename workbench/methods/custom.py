@@ -8,16 +8,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from workbench.errors import UserError
-from workbench.formats import Int
-from workbench.functions import Function
+from workbench.base.errors import UserError
+from workbench.base.progress import track
 from workbench.methods.calibration import float_inputs, gram
 from workbench.methods.codes import Codes, grouped, nearest_levels, range_scales, storable
 from workbench.methods.layers import Derived, FloatLayers
 from workbench.methods.quantize import round_part
 from workbench.methods.storage import StoredCodes
-from workbench.progress import track
-from workbench.recipe import EMBEDDING, HEAD
+from workbench.recipes.formats import Int
+from workbench.recipes.functions import Function
+from workbench.recipes.recipe import EMBEDDING, HEAD
 
 
 class _Caller:

@@ -5,8 +5,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from workbench.errors import UserError
-from workbench.formats import Format
+from workbench.base.errors import UserError
 from workbench.methods.codes import (
     SCALE_STEPS,
     Codes,
@@ -18,7 +17,8 @@ from workbench.methods.codes import (
     storable,
 )
 from workbench.methods.rounding import row_chunks
-from workbench.options import GPTQ
+from workbench.recipes.formats import Format
+from workbench.recipes.options import GPTQ
 
 _LAZY_COLUMNS, _WEIGHTS_AT_ONCE = 64, 2**26
 _SHRINK_FACTORS = (1.1, 1.06, 1.02, 0.98, 0.94, 0.9, 0.86, 0.82, 0.75, 0.67, 0.58, 0.5)

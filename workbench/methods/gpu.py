@@ -6,11 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from workbench.formats import FP8, Int
+from workbench.base.quiet import quiet_imports
 from workbench.methods.codes import Codes
 from workbench.model.plan import Plan
-from workbench.quiet import quiet_imports
-from workbench.recipe import GPU_SCHEMES, HEAD, Scheme
+from workbench.recipes.formats import FP8, Int
+from workbench.recipes.recipe import GPU_SCHEMES, HEAD, Scheme
 
 
 def missing_kernel(scheme: Scheme, device: str) -> str | None:

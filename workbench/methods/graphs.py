@@ -8,14 +8,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, fx, nn
 
-from workbench.formats import Int
 from workbench.methods.codes import Codes
 from workbench.methods.hadamard import hadamard_matrix
 from workbench.methods.layers import Linear, Relayed, Table
 from workbench.methods.stages import PreparedLayers
 from workbench.model.architecture import Site
 from workbench.model.decoder import Block, Rope, build_part
-from workbench.recipe import EMBEDDING
+from workbench.recipes.formats import Int
+from workbench.recipes.recipe import EMBEDDING
 
 
 class Product(nn.Module):

@@ -43,5 +43,4 @@ def flat_orthogonal(size: int, generator: torch.Generator) -> Tensor:
 
 
 def random_orthogonal(size: int, generator: torch.Generator) -> Tensor:
-    orthogonal, triangular = torch.linalg.qr(torch.randn(size, size, generator=generator, dtype=torch.float64))
-    return (orthogonal * triangular.diagonal().sign()).float().contiguous()
+    return torch.nn.init.orthogonal_(torch.empty(size, size, dtype=torch.float64), generator=generator).float()

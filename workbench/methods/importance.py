@@ -9,11 +9,11 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
+from workbench.base.progress import track
 from workbench.methods.backprop import Kept, run_blocks
 from workbench.methods.layers import FloatLayers, Relayed
 from workbench.model.decoder import Head
-from workbench.progress import track
-from workbench.recipe import EMBEDDING
+from workbench.recipes.recipe import EMBEDDING
 
 
 class Watched(Relayed):

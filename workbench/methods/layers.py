@@ -4,12 +4,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from workbench.formats import Format
 from workbench.methods.codes import round_activations
 from workbench.methods.hadamard import Hadamard
 from workbench.model.architecture import Site
 from workbench.model.checkpoint import Checkpoint
 from workbench.model.decoder import RMSNorm, build_part
+from workbench.recipes.formats import Format
 
 
 def straight_through(x: Tensor, rounded: Tensor) -> Tensor:

@@ -5,14 +5,15 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, nn
 
+from workbench.base.values import Row
 from workbench.methods.backprop import Kept
 from workbench.methods.codes import Codes
 from workbench.methods.layers import FloatLayers, Linear
 from workbench.methods.stages import FakeQuantizedLinear, PreparedLayers
-from workbench.methods.training import Row, Run
+from workbench.methods.training import Run
 from workbench.model.plan import Plan
-from workbench.options import GPTQ, QLoRA
-from workbench.recipe import EMBEDDING, HEAD
+from workbench.recipes.options import GPTQ, QLoRA
+from workbench.recipes.recipe import EMBEDDING, HEAD
 
 # Checkpoints differ tenfold in the size of their weights, so rates are shares of a root mean square: A's own,
 # and otherwise the layer's.

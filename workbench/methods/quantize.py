@@ -6,6 +6,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from workbench.base.progress import track
 from workbench.methods.calibration import Calibration, QuantizedStream
 from workbench.methods.codes import Codes
 from workbench.methods.layers import Derived, FloatLayers
@@ -14,9 +15,8 @@ from workbench.methods.stages import PreparedLayers
 from workbench.methods.storage import StoredCodes
 from workbench.model.checkpoint import Checkpoint
 from workbench.model.plan import Plan
-from workbench.options import GPTQ, HQQ, Nearest
-from workbench.progress import track
-from workbench.recipe import EMBEDDING, HEAD
+from workbench.recipes.options import GPTQ, HQQ, Nearest
+from workbench.recipes.recipe import EMBEDDING, HEAD
 
 
 @torch.no_grad()
@@ -57,7 +57,7 @@ class _Merged(Derived):
 
     def weight(self, name: str) -> Tensor:
         adapted = self.adapted
-        weight = adapted.codes(name).dequantize() if adapted.plan.schemes[name].weights else adapted.weight(name)
+        weight = adapted.rounded_weight(name)
         if f"{name}.A" in adapted.adapters:
             return torch.addmm(weight, adapted.adapters[f"{name}.B"], adapted.adapters[f"{name}.A"])
         return weight

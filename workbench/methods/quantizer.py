@@ -5,7 +5,7 @@ from collections.abc import Collection
 import torch
 from torch import Tensor, fx
 
-from workbench.quiet import quiet_imports
+from workbench.base.quiet import quiet_imports
 
 with quiet_imports():
     from torchao.quantization.pt2e import FixedQParamsObserver, MinMaxObserver

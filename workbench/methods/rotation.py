@@ -12,8 +12,8 @@ from workbench.methods.hadamard import block_hadamard, flat_orthogonal, random_o
 from workbench.methods.layers import Derived, FloatLayers
 from workbench.model.architecture import Site, part_of
 from workbench.model.plan import Plan
-from workbench.options import QuaRot, SpinQuant
-from workbench.recipe import EMBEDDING, HEAD
+from workbench.recipes.options import QuaRot, SpinQuant
+from workbench.recipes.recipe import EMBEDDING, HEAD
 
 INPUT_SITES: dict[str, Site] = {
     "q_proj": "attention_input",

@@ -5,8 +5,8 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from workbench.formats import NF4, Format
 from workbench.methods.codes import SMALLEST_SCALE, Codes, centred, grouped, nearest_levels, range_scales, storable
+from workbench.recipes.formats import NF4, Format
 
 _CHUNK_ELEMENTS = 2**18  # stays in the CPU's cache across iterations
 

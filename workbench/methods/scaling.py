@@ -14,8 +14,8 @@ from workbench.methods.rotation import online_weight
 from workbench.methods.rounding import round_weight
 from workbench.model.architecture import Architecture, part_of
 from workbench.model.plan import Plan
-from workbench.options import AWQ, SmoothQuant
-from workbench.recipe import HEAD
+from workbench.recipes.options import AWQ, SmoothQuant
+from workbench.recipes.recipe import HEAD
 
 _WIDEST_RATIO = 100.0  # to the typical channel, so that a dead one cannot blow up the layer before it
 

@@ -5,14 +5,14 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch import Tensor
 
-from workbench.formats import Format
 from workbench.methods.calibration import float_inputs, gram, token_factors
 from workbench.methods.gptq import Solver
 from workbench.methods.layers import FloatLayers
 from workbench.methods.rounding import round_weight
 from workbench.model.plan import Plan
-from workbench.options import GPTQ
-from workbench.recipe import EMBEDDING, HEAD
+from workbench.recipes.formats import Format
+from workbench.recipes.options import GPTQ
+from workbench.recipes.recipe import EMBEDDING, HEAD
 
 _MOST_WINDOWS = 32
 

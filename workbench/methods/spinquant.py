@@ -12,18 +12,19 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from workbench.formats import FP8, Format, Int
+from workbench.base.values import Row
 from workbench.methods.codes import grouped
 from workbench.methods.importance import Watched, backpropagate
 from workbench.methods.layers import FloatLayers, Linear
 from workbench.methods.rotation import Rotated, WithHadamards, fixed_rotations
 from workbench.methods.rounding import round_weight
 from workbench.methods.stages import CacheRounded
-from workbench.methods.training import Row, Run
+from workbench.methods.training import Run
 from workbench.model.architecture import part_of
 from workbench.model.plan import Plan
-from workbench.options import GPTQ
-from workbench.recipe import HEAD
+from workbench.recipes.formats import FP8, Format, Int
+from workbench.recipes.options import GPTQ
+from workbench.recipes.recipe import HEAD
 
 _LEARNING_RATE = 0.02  # about the angle, in radians, by which a step turns each axis
 _VECTORS_PER_STEP = {"R1": 2048, "R2": 96}

@@ -6,14 +6,14 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-from workbench.formats import NF4, Format, Int
+from workbench.base.quiet import quiet_imports
 from workbench.methods.codes import NF4_LEVELS, Codes, centred, grouped, nearest_levels
 from workbench.methods.gpu import KernelLinear, uses_gpu_kernel
 from workbench.methods.layers import Adapted, Derived, FloatLayers, Linear, RoundTokens, Table, straight_through
 from workbench.model.architecture import Site
 from workbench.model.plan import Plan
-from workbench.quiet import quiet_imports
-from workbench.recipe import HEAD
+from workbench.recipes.formats import NF4, Format, Int
+from workbench.recipes.recipe import HEAD
 
 _WEIGHTS_AT_ONCE = 2**27
 
@@ -82,8 +82,12 @@ class PreparedLayers(CacheRounded):
             return build(codes, self.bias(name))
         return Slices(build(codes.rows(start, start + size), None) for start in range(0, len(codes.values), size))
 
+    def rounded_weight(self, name: str) -> Tensor:
+        """What its codes stand for, or the float weight of a layer that has none."""
+        return self.codes(name).dequantize() if self.plan.schemes[name].weights else self.weight(name)
+
     def embedding(self, name: str) -> nn.Module:
-        return Table(self.codes(name).dequantize() if self.plan.schemes[name].weights else self.weight(name))
+        return Table(self.rounded_weight(name))
 
 
 class ConvertedLayers(PreparedLayers):

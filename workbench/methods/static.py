@@ -7,15 +7,15 @@ from functools import partial
 import torch
 from torch import Tensor, fx, nn
 
-from workbench.formats import Static
+from workbench.base.progress import track
 from workbench.methods.graphs import Product, trace_part
 from workbench.methods.quantizer import HTPQuantizer, MinMaxObserver
 from workbench.methods.stages import PreparedLayers
 from workbench.model.architecture import Architecture, part_of
 from workbench.model.caches import Branching, Cache, EndToEnd, KVCache, NoCache, visible
 from workbench.model.decoder import Rope
-from workbench.progress import track
-from workbench.recipe import EMBEDDING, HEAD
+from workbench.recipes.formats import Static
+from workbench.recipes.recipe import EMBEDDING, HEAD
 
 Ranges = dict[str, dict[str, list[float]]]  # by part and tensor: the least and the most
 MASKED, _QUERIES_AT_ONCE = -1e30, 512
@@ -109,13 +109,14 @@ class StaticBlock(nn.Module):
             sizes = cache.sizes
             runs = zip(x.split(sizes, 1), cache.caches, rope.cos.split(sizes), rope.sin.split(sizes), strict=True)
             return torch.cat([self(run, each, Rope(cos, sin)) for run, each, cos, sin in runs], 1)
-        seen = cache.mask() if isinstance(cache, Branching) else visible(new, positions, self.kind.window)
+        tree = cache.mask() if isinstance(cache, Branching) else None
         past = cache.past[:, :, : cache.start] if isinstance(cache, KVCache) and cache.start else None
         keys, values = x.new_zeros(self.no_past) if past is None else past
         keys, values, outputs = keys.permute(0, 2, 3, 1), values.transpose(1, 2), list[Tensor]()
         for start in range(0, len(new), _QUERIES_AT_ONCE):  # the graph holds every score of a call
             chunk = slice(start, start + _QUERIES_AT_ONCE)
-            mask = torch.where(seen[chunk, : cache.start + chunk.stop], 0.0, MASKED)[None, None]
+            seen = visible(new[chunk], positions, self.kind.window) if tree is None else tree[chunk]
+            mask = torch.where(seen[:, : cache.start + chunk.stop], 0.0, MASKED)[None, None]
             output, *more = self.graph(x[:, chunk], rope.cos[chunk], rope.sin[chunk], mask, keys, values)
             keys, values, outputs = torch.cat([keys, more[0]], 3), torch.cat([values, more[1]], 2), [*outputs, output]
         if isinstance(cache, KVCache):

@@ -9,11 +9,11 @@ from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
+from workbench.base.store import Store
 from workbench.methods.codes import Codes
 from workbench.model.architecture import part_of
 from workbench.model.plan import Plan
-from workbench.recipe import EMBEDDING, HEAD
-from workbench.store import Store
+from workbench.recipes.recipe import EMBEDDING, HEAD
 
 _TENSORS = "tensors.safetensors"
 
@@ -42,7 +42,7 @@ class StoredCodes:
         return self.store.path(*self.entry(part))
 
     def has(self, part: str) -> bool:
-        return self.folder(part).exists()
+        return self.store.has(*self.entry(part))
 
     @property
     def is_whole(self) -> bool:
@@ -82,6 +82,9 @@ class SavedCodes(StoredCodes):
     """Reads them from a saved result's folder instead."""
 
     root: Path
+
+    def has(self, part: str) -> bool:
+        return True
 
     def folder(self, part: str) -> Path:
         return self.root / str(self.plan.architecture.parts.index(part))

@@ -5,23 +5,22 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from workbench.base.progress import progress_bar
+from workbench.base.store import Store
+from workbench.base.values import Row
 from workbench.methods.backprop import run_blocks
 from workbench.methods.layers import FloatLayers
 from workbench.methods.ranks import place, summed
 from workbench.methods.storage import load_tensors, save_tensors
 from workbench.model.decoder import Head
 from workbench.model.walk import final_hidden
-from workbench.progress import progress_bar
-from workbench.store import Store
 
-Row = dict[str, Any]
 Loss = Callable[[int], tuple[Tensor, float]]  # for a step: what to minimize, and the figure to report
 _VALIDATIONS = 4  # in a run, besides the one at its start
 _FEWEST_STEPS_BETWEEN, _MOST_STEPS_BETWEEN = 8, 100  # validations, at each of which the run is saved
@@ -40,6 +39,7 @@ class Objective:
 
     def __init__(self, source: FloatLayers, training: list[Batch], validation: list[Batch]) -> None:
         self.training, self.validation, self.device = training, validation, source.device
+        self.tokens_per_batch = _counted(training) / max(1, len(training))
         self.head = Head(source.architecture, source) if validation[0].teacher is not None else None
 
     @classmethod
@@ -188,7 +188,7 @@ class Run:
         nothing = torch.zeros((), device=batch.tokens.device, requires_grad=True)
         total = self.objective.total(model(), share, self.checkpointing) if len(share.tokens) else nothing
         # Every token weighs the same, whatever its batch.
-        return total * len(batches) / _counted(batches), summed(total.detach().clone()).item() / _counted([batch])
+        return total / self.objective.tokens_per_batch, summed(total.detach().clone()).item() / _counted([batch])
 
     @torch.enable_grad()
     def _step(
@@ -213,18 +213,15 @@ class Run:
             state = {"now": each, "best": best[name], **optimizer.state[each]}
             tensors |= {f"{name}/{field}": tensor for field, tensor in state.items()}
 
-        def write(folder: Path) -> None:
-            save_tensors(tensors, folder)
-
-        self.store.folder("training", self.key, write, again=True)
+        self.store.folder("training", self.key, partial(save_tensors, tensors), again=True)
 
     @torch.no_grad()
     def _resume(
         self, parameters: Mapping[str, Tensor], best: dict[str, Tensor], optimizer: torch.optim.Adam
     ) -> list[Row]:
-        if not (folder := self.store.path("training", self.key)).exists():
+        if not self.store.has("training", self.key):
             return []
-        tensors = load_tensors(folder, self.objective.device)
+        tensors = load_tensors(self.store.path("training", self.key), self.objective.device)
         for name, each in parameters.items():
             each.copy_(tensors[f"{name}/now"])
             best[name] = tensors[f"{name}/best"]

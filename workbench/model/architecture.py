@@ -2,8 +2,8 @@
 
 from typing import Literal
 
-from workbench.recipe import EMBEDDING, HEAD
-from workbench.values import Value
+from workbench.base.values import Value
+from workbench.recipes.recipe import EMBEDDING, HEAD
 
 # The places in the decoder where activations can be changed at run time.
 Site = Literal[

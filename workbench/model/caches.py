@@ -7,6 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+_MASKED_AT_ONCE = 512  # queries
+
 
 class Cache(Protocol):
     start: int  # the position of the next token
@@ -18,8 +20,8 @@ class Cache(Protocol):
 
 def visible(queries: Tensor, keys: Tensor, window: int | None) -> Tensor:
     """Which key positions [S] each query position [T] may see: [T, S]."""
-    distance = queries[:, None] - keys[None, :]
-    return (distance >= 0) & (distance < window) if window else distance >= 0
+    seen = queries[:, None] >= keys
+    return seen & (queries[:, None] - window < keys) if window else seen
 
 
 class NoCache:
@@ -32,9 +34,16 @@ class NoCache:
         new, total = queries.shape[1], keys.shape[1]
         unwindowed = total <= (self.window or total)
         is_causal = unwindowed and new == total
-        positions = torch.arange(total, device=keys.device)
-        mask = None if is_causal or (unwindowed and new == 1) else visible(positions[-new:], positions, self.window)
-        return _attend(queries, keys, values, scale, mask, is_causal)
+        if is_causal or (unwindowed and new == 1):
+            return _attend(queries, keys, values, scale, None, is_causal)
+        positions, outputs = torch.arange(total, device=keys.device), []
+        for start in range(total - new, total, _MASKED_AT_ONCE):  # so that no mask is the context squared
+            stop = start + _MASKED_AT_ONCE
+            seen = slice(max(0, start + 1 - (self.window or total)), stop)
+            mask = visible(positions[start:stop], positions[seen], self.window)
+            asking = queries[:, start - total + new : stop - total + new]
+            outputs.append(_attend(asking, keys[:, seen], values[:, seen], scale, mask))
+        return torch.cat(outputs, 1)
 
 
 class KVCache(NoCache):

@@ -10,13 +10,15 @@ from typing import TYPE_CHECKING, Any
 
 from safetensors import SafetensorError, safe_open
 
-from workbench.errors import UserError, first_line
+from workbench.base.errors import UserError, first_line
+from workbench.base.files import Stamp, naming_a_full_disk, stamp
+from workbench.base.keys import digest, version_of
+from workbench.base.store import Store
+from workbench.base.values import read_json
 from workbench.model.architecture import Architecture
 from workbench.model.families import check_supported, read_architecture
 from workbench.model.plan import Released
-from workbench.recipe import EMBEDDING, HEAD
-from workbench.store import Store, digest, version_of
-from workbench.values import read_json
+from workbench.recipes.recipe import EMBEDDING, HEAD
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -31,7 +33,7 @@ TOKENIZER_FILES = (
     "merges.txt",
     "chat_template.jinja",
 )
-CONFIG = "config.json"
+CONFIG, _GENERATION = "config.json", "generation_config.json"
 _INDEX = "model.safetensors.index.json"
 _WEIGHT_FILES = ("model.safetensors", "model-*.safetensors", _INDEX)
 _FLOAT_BITS = {"F32": 32, "F16": 16, "BF16": 16}
@@ -44,6 +46,7 @@ class Checkpoint:
         local = Path(source).expanduser()
         self.folder = local.resolve() if local.is_dir() else _download(self.name, CONFIG)
         self.label = self.folder.name if local.is_dir() else self.name  # reports travel, so they hold no paths
+        store = store.serving(model=self.label)
         if local.is_dir() and any(local.glob("consolidated.*.pth")) and not any(local.glob("model*.safetensors")):
             self.folder = _translate_meta(self.folder, store)
         self.released = _read_release(self.folder / "released.json")
@@ -54,9 +57,9 @@ class Checkpoint:
         described = store.json("architectures", key, lambda: read_architecture(self._config).model_dump())
         self.architecture = Architecture(**described)
         if self.revision:  # the config is all that was needed to refuse a model, so the weights come only now
-            _download(self.name, *_WEIGHT_FILES, "generation_config.json", *TOKENIZER_FILES, revision=self.revision)
+            _download(self.name, *_WEIGHT_FILES, _GENERATION, *TOKENIZER_FILES, revision=self.revision)
         self._locations: dict[str, tuple[Path, str]] = {}
-        self._stamps: dict[Path, tuple[int, int]] = {}
+        self._stamps: dict[Path, Stamp] = {}
         self.float_bits = self._index_tensors()
 
         self.tokenizer_files = [self.folder / name for name in TOKENIZER_FILES if (self.folder / name).exists()]
@@ -65,6 +68,9 @@ class Checkpoint:
         self.tokenizer_key = digest([store.file_hash(file) for file in self.tokenizer_files], self.architecture.family)
         self.weights_key = digest([store.file_hash(file) for file in self._stamps])
         self.key = digest(described, self.weights_key)
+        settings = [self.folder / CONFIG, self.folder / _GENERATION]
+        self.settings_key = digest([store.file_hash(file) for file in settings if file.exists()])
+        self.files = [*self._stamps, *settings, *(self.folder / name for name in TOKENIZER_FILES)]
 
     def _index_tensors(self) -> int:
         """Check every name, shape and type against the architecture. Returns the bits per stored weight."""
@@ -79,7 +85,7 @@ class Checkpoint:
         for shard in ["model.safetensors"] if single else sorted(set(read_json(index)["weight_map"].values())):
             try:
                 with safe_open(self.folder / shard, "numpy") as file:
-                    self._stamps[self.folder / shard] = _stamp(self.folder / shard)
+                    self._stamps[self.folder / shard] = stamp(self.folder / shard)
                     for stored in file.keys():  # noqa: SIM118
                         if not _NOT_TEXT_WEIGHTS.search(stored):
                             name = re.sub(r"^language_model\.|(?<=^model\.)language_model\.", "", stored)
@@ -119,7 +125,7 @@ class Checkpoint:
     def tensor(self, name: str) -> Tensor:
         """One tensor in fp32, by its name in a text-only Hugging Face model."""
         path, stored = self._locations[name]
-        if self._stamps[path] != _stamp(path):
+        if self._stamps[path] != stamp(path):
             raise UserError(f"{path} changed after this study opened it. Create the study again.")
         with safe_open(path, "pt") as file:
             tensor = file.get_tensor(stored).float()
@@ -142,7 +148,7 @@ class Checkpoint:
     @property
     def special_tokens(self) -> dict[str, Any]:
         """The start token and every end token, wherever the checkpoint declares them."""
-        generation = self.folder / "generation_config.json"
+        generation = self.folder / _GENERATION
         configs = [read_json(generation) if generation.exists() else {}, self._config]
         configs.append(self._config.get("text_config") or {})
         starts = [config["bos_token_id"] for config in configs if config.get("bos_token_id") is not None]
@@ -212,26 +218,24 @@ def _read_release(path: Path) -> Released | None:
     return Released(**read_json(path)) if path.exists() else None
 
 
-def _stamp(path: Path) -> tuple[int, int]:
-    stat = path.stat()
-    return stat.st_size, stat.st_mtime_ns
-
-
 def _download(repository: str, *files: str, revision: str | None = None) -> Path:
     if not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", repository) or Path(repository).exists():
         raise UserError(f"{repository!r} is not a folder. Give a model's folder, or a hub id such as 'owner/name'.")
-    from huggingface_hub import hf_hub_download, snapshot_download
+    from huggingface_hub import constants, hf_hub_download, snapshot_download
     from huggingface_hub.utils.tqdm import tqdm
 
-    class OnlyIfSlow(tqdm):
+    class IfSlow(tqdm):
         def __init__(self, *arguments: Any, **options: Any) -> None:
             super().__init__(*arguments, **options | {"delay": 1, "leave": False})
 
     try:
-        if revision is None:
-            return Path(hf_hub_download(repository, *files)).parent
-        return Path(snapshot_download(repository, revision=revision, allow_patterns=list(files), tqdm_class=OnlyIfSlow))
-    except (OSError, ValueError) as error:
+        with naming_a_full_disk(Path(constants.HF_HUB_CACHE)):
+            if revision is None:
+                return Path(hf_hub_download(repository, *files)).parent
+            return Path(snapshot_download(repository, revision=revision, allow_patterns=[*files], tqdm_class=IfSlow))
+    except UserError:
+        raise
+    except Exception as error:  # the hub's client passes on its HTTP library's own kinds
         raise UserError(
             f"{repository!r} is not a folder, and the Hugging Face hub did not provide it ({type(error).__name__}). "
             "Check the name and the connection. For a gated model, accept its licence and run `hf auth login`. "

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from workbench.model.architecture import Architecture, AttentionKind, Site
 from workbench.model.caches import Cache, NoCache
-from workbench.recipe import EMBEDDING, HEAD
+from workbench.recipes.recipe import EMBEDDING, HEAD
 
 
 class Layers(Protocol):

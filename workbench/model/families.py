@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable
 from typing import Any
 
-from workbench.errors import UserError
+from workbench.base.errors import UserError
 from workbench.model.architecture import Architecture, AttentionKind
 
 

@@ -11,9 +11,9 @@ import torch
 from safetensors.torch import save_file
 from torch import Tensor
 
-from workbench.errors import UserError, first_line
-from workbench.recipe import EMBEDDING, HEAD
-from workbench.values import read_json
+from workbench.base.errors import UserError, first_line
+from workbench.base.values import read_json
+from workbench.recipes.recipe import EMBEDDING, HEAD
 
 _RENAMED = {
     "tok_embeddings": EMBEDDING,

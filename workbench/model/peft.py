@@ -9,10 +9,11 @@ from typing import TYPE_CHECKING, Any
 
 from safetensors import SafetensorError, safe_open
 
-from workbench.errors import UserError, first_line
+from workbench.base.errors import UserError, first_line
+from workbench.base.files import new_folder
+from workbench.base.values import read_json
 from workbench.model.architecture import Architecture
-from workbench.recipe import EMBEDDING, HEAD
-from workbench.values import read_json
+from workbench.recipes.recipe import EMBEDDING, HEAD
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -21,11 +22,16 @@ FILES = CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 _NAME = re.compile(r"base_model\.model\.(.+)\.lora_([AB])\.weight")
 # Options that change the arithmetic, and need not add a tensor that would give them away.
 _UNIMPLEMENTED = ("use_dora", "use_qalora", "alpha_pattern", "layer_replication", "alora_invocation_tokens")
-_CHANGES_THE_BASE = ("pissa", "olora", "corda", "loftq", "lora_ga")
+_CHANGES_THE_BASE = ("pissa", "olora", "corda", "loftq", "lora_ga", "astra")
 
 
 def _stored_name(layer: str, factor: str) -> str:
     return f"base_model.model.{layer}.lora_{factor}.weight"
+
+
+def _text_names(file: Any) -> dict[str, str]:
+    """A file's tensors, by the names that they would have in a text-only model."""
+    return {name.replace(".language_model.", "."): name for name in file.keys()}  # noqa: SIM118
 
 
 def _read_config(folder: Path) -> dict[str, Any]:
@@ -47,7 +53,7 @@ def adapter_ranks(folder: Path, architecture: Architecture) -> dict[str, int]:
     _read_config(folder)
     try:
         with safe_open(folder / WEIGHTS, "numpy") as file:
-            found = {name: tuple(file.get_slice(name).get_shape()) for name in file.keys()}  # noqa: SIM118
+            found = {name: tuple(file.get_slice(stored).get_shape()) for name, stored in _text_names(file).items()}
     except (OSError, SafetensorError) as error:
         raise UserError(f"Cannot read {folder / WEIGHTS} ({first_line(error)}). Save the adapters again.") from None
     shapes, ranks = architecture.matrices(), {}
@@ -67,18 +73,14 @@ def adapter_ranks(folder: Path, architecture: Architecture) -> dict[str, int]:
 def read_adapters(folder: Path, ranks: dict[str, int]) -> dict[str, Tensor]:
     config, tensors = _read_config(folder), {}
     with safe_open(folder / WEIGHTS, "pt") as file:
+        names = _text_names(file)
         for layer, rank in ranks.items():
             scale = config["lora_alpha"] / (rank**0.5 if config.get("use_rslora") else rank)
-            tensors[f"{layer}.A"] = file.get_tensor(_stored_name(layer, "A")).float()
-            tensors[f"{layer}.B"] = file.get_tensor(_stored_name(layer, "B")).float() * scale
+            tensors[f"{layer}.A"] = file.get_tensor(names[_stored_name(layer, "A")]).float()
+            tensors[f"{layer}.B"] = file.get_tensor(names[_stored_name(layer, "B")]).float() * scale
     if not all(tensor.isfinite().all() for tensor in tensors.values()):
         raise UserError(f"The adapters in {folder} hold NaN or infinite values. Use an earlier checkpoint.")
     return tensors
-
-
-def check_new_folder(folder: Path) -> None:
-    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
-        raise UserError(f"{folder} already exists. Choose a new or empty folder.")
 
 
 def write_adapters(folder: Path, tensors: dict[str, Tensor], ranks: dict[str, int], model: str) -> None:
@@ -90,6 +92,6 @@ def write_adapters(folder: Path, tensors: dict[str, Tensor], ranks: dict[str, in
     config_of_lora = {"r": rank, "lora_alpha": rank, "rank_pattern": others, "target_modules": sorted(ranks)}
     stored = {_stored_name(layer, "A"): tensors[f"{layer}.A"] for layer in ranks}
     stored |= {_stored_name(layer, "B"): tensors[f"{layer}.B"] * (each / rank) for layer, each in ranks.items()}
-    folder.mkdir(parents=True, exist_ok=True)
-    save_file(stored, folder / WEIGHTS, {"format": "pt"})
-    (folder / CONFIG).write_text(json.dumps(config | config_of_lora, indent=2) + "\n")
+    with new_folder(folder) as out:
+        save_file(stored, out / WEIGHTS, {"format": "pt"})
+        (out / CONFIG).write_text(json.dumps(config | config_of_lora, indent=2) + "\n")

@@ -3,13 +3,13 @@
 from collections.abc import Mapping
 from pathlib import Path
 
-from workbench.errors import UserError
-from workbench.formats import NF4, Format, FormatOrFloat, Int, Static, spell_format
+from workbench.base.errors import UserError
+from workbench.base.values import Value
 from workbench.model.architecture import Architecture, Site
 from workbench.model.peft import adapter_ranks
-from workbench.options import PEFT, Nearest, OnlineHadamard, QLoRA, QuaRot, SpinQuant
-from workbench.recipe import EMBEDDING, HEAD, Recipe, Scheme, matches
-from workbench.values import Value
+from workbench.recipes.formats import NF4, Format, FormatOrFloat, Int, Static, spell_format
+from workbench.recipes.options import PEFT, Nearest, OnlineHadamard, QLoRA, QuaRot, SpinQuant
+from workbench.recipes.recipe import EMBEDDING, HEAD, Recipe, Scheme, matches
 
 _ONLINE_BLOCK = 64  # larger blocks cost more at run time, and gain little at int8
 

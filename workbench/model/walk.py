@@ -2,9 +2,9 @@
 
 from torch import Tensor
 
+from workbench.base.progress import track
 from workbench.model.decoder import Parts
-from workbench.progress import track
-from workbench.recipe import EMBEDDING
+from workbench.recipes.recipe import EMBEDDING
 
 _BATCH_TOKENS = 2048
 

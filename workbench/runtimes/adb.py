@@ -13,8 +13,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import IO
 
-from workbench.errors import NativeError, UserError, WorkbenchError
-from workbench.progress import track
+from workbench.base.errors import NativeError, UserError, WorkbenchError
+from workbench.base.progress import track
 
 HOME = "/data/local/tmp/quant-workbench"
 _QUICK_SECONDS = 30

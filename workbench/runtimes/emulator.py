@@ -1,6 +1,6 @@
 """A Qualcomm program on the x86 HTP emulator, fed as Qualcomm's runner feeds it. Runs in a child process."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
 
@@ -10,7 +10,6 @@ from torch import Tensor
 
 from workbench.model.caches import visible
 from workbench.runtimes.feeding import WholeChunks, dequantize
-from workbench.runtimes.launch import DECODED_ON_EMULATOR
 from workbench.targets.folder import PROGRAM
 from workbench.targets.kernels import load_program
 
@@ -47,13 +46,6 @@ class EmulatedProgram(WholeChunks):
             room = held[start : start + len(tokens)]  # the last position is never read again, and has none
             room[:] = _by_position(name, tensor.numpy())[: len(room)]
         return dequantize(output.numpy()[0, : len(tokens)], self.manifest["output_encoding"])
-
-    def window(self, tokens: Sequence[int]) -> Iterator[Tensor]:
-        """A decode step takes the emulator about as long as a whole prefill, so only the last few tokens get one."""
-        split = len(tokens) - DECODED_ON_EMULATOR
-        yield from self._calls(tokens[:split], 0)
-        for position in range(split, len(tokens)):
-            yield self._call(tokens[position : position + 1], position)
 
 
 def _axis(cache: str) -> int:

@@ -10,10 +10,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from workbench.errors import UserError
+from workbench.base.errors import UserError
 from workbench.measure.metrics import score_targets
 from workbench.measure.requests import Prompt, Request, Writing, shared_length
 from workbench.model.checkpoint import load_tokenizer
+from workbench.runtimes.launch import DECODED_AT_THE_END
 from workbench.targets.folder import read_manifest
 
 
@@ -70,6 +71,13 @@ class WholeChunks(Program):
 
     def each(self, tokens: Sequence[int], start: int) -> Iterator[Tensor]:
         return (row for logits in self._calls(tokens, start) for row in logits)
+
+    def window(self, tokens: Sequence[int]) -> Iterator[Tensor]:
+        """A decode step can take as long as a whole prefill, so only the last few tokens get one."""
+        split = len(tokens) - DECODED_AT_THE_END
+        yield from self._calls(tokens[:split], 0)
+        for position in range(split, len(tokens)):
+            yield from self._calls(tokens[position : position + 1], position)
 
 
 def dequantize(codes: np.ndarray, encoding: Sequence[float] | None) -> Tensor:

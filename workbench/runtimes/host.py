@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from workbench.isolation import peak_bytes
+from workbench.base.isolation import peak_bytes
 from workbench.runtimes.etdump import read_etdump
 from workbench.runtimes.feeding import Program
 from workbench.targets.folder import PROGRAM, WEIGHTS

@@ -14,14 +14,15 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-from workbench.errors import UserError
-from workbench.formats import parse_format
-from workbench.isolation import stream
+from workbench.base.errors import UserError
+from workbench.base.isolation import stream
+from workbench.base.keys import digest, version_of
+from workbench.base.progress import spell_seconds, track
+from workbench.base.store import Store
 from workbench.measure.requests import Prompt
 from workbench.model.checkpoint import load_tokenizer
-from workbench.progress import spell_seconds, track
-from workbench.recipe import Scheme
-from workbench.store import Store, digest, version_of
+from workbench.recipes.formats import parse_format
+from workbench.recipes.recipe import Scheme
 from workbench.targets import find_target
 from workbench.targets.folder import files_key, read_manifest
 from workbench.targets.target import Target
@@ -30,7 +31,7 @@ from workbench.targets.target import Target
 HOST_ENVIRONMENT = {"OMP_NUM_THREADS": "1", "MKL_NUM_THREADS": "1"}
 _SERVER_SPEED = "A checkpoint is timed in a server. Use `study.serve_bench`, or `workbench serve-bench`."
 _NO_SPEED = "The emulator's speed says nothing about a chip's. Profile on a phone, or read a runner's log."
-DECODED_ON_EMULATOR = 2  # tokens at the end of each window
+DECODED_AT_THE_END = 2  # tokens at the end of each window
 _EMULATOR_SECONDS = 70, 2.2  # for a call and for each of its tokens, per 10^9 weights, on a 2024 server core
 
 
@@ -200,6 +201,10 @@ class Transformers(Host):
         from workbench.methods.gpu import missing_kernel
 
         return missing_kernel(Scheme(*map(parse_format, self.manifest["scheme"])), default_device())
+
+    @property
+    def key(self) -> str:
+        return digest(super().key, version_of("torch"))
 
     def describe(self) -> dict[str, str]:
         runtime = " with ".join(f"{name} {metadata.version(name)}" for name in ("transformers", "torchao"))

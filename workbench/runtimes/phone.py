@@ -14,14 +14,15 @@ from typing import Any
 import numpy as np
 from filelock import FileLock
 
-from workbench.errors import NativeError, UserError
-from workbench.isolation import stream
+from workbench.base.errors import NativeError, UserError
+from workbench.base.isolation import stream
+from workbench.base.keys import digest
+from workbench.base.store import Store
 from workbench.measure.requests import Prompt
 from workbench.model.checkpoint import load_tokenizer
 from workbench.runtimes.adb import Connection, Phone, cut_short
 from workbench.runtimes.launch import Runtime
 from workbench.runtimes.logs import parse_log
-from workbench.store import Store, digest
 from workbench.targets import find_target
 from workbench.targets.folder import PROGRAM, WEIGHTS, lowering_version, read_manifest
 from workbench.targets.qnn import HTP_VERSIONS

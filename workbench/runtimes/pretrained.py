@@ -1,6 +1,6 @@
 """An exported checkpoint in plain transformers. Runs in a child process."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 from transformers import AutoModelForCausalLM, DynamicCache
 
-from workbench.formats import FP8
 from workbench.methods.codes import Codes
 from workbench.methods.gpu import gpu_tensor
-from workbench.recipe import Scheme
+from workbench.recipes.formats import FP8
+from workbench.recipes.recipe import Scheme
 from workbench.runtimes.feeding import WholeChunks
 
 
@@ -45,7 +45,3 @@ class PretrainedProgram(WholeChunks):
             self.cache.crop(-extra)
         inputs = torch.tensor([tokens], device=self.model.device)
         return self.model(inputs, past_key_values=self.cache).logits[0].float().cpu()
-
-    def window(self, tokens: Sequence[int]) -> Iterator[Tensor]:
-        yield from self._calls(tokens[:-2], 0)
-        yield from (self._call([tokens[position]], position) for position in range(len(tokens) - 2, len(tokens)))

@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
+from workbench.base.progress import track
 from workbench.measure.statistics import mean_interval
-from workbench.progress import track
 from workbench.runtimes.launch import Host, Runtime
 
 _ENCLOSING = ("ETVK_EXECUTE", "ETVK_COMPUTE_GRAPH_EXECUTE")  # Vulkan's events that hold its other ones

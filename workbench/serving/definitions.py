@@ -8,7 +8,8 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
-from workbench.errors import UserError, first_line, unknown
+from workbench.base.errors import UserError, first_line, unknown
+from workbench.base.files import MAX_SETTINGS_MB, check_size
 
 Options = dict[str, Any]
 # Where and how the benchmark itself runs is ours to set, so that a file cannot open a port or run a model's code.
@@ -63,7 +64,7 @@ def read_tests(files: Iterable[str | Path], pattern: str = "*") -> list[Test]:
 
 def _entries(path: Path) -> list[Options]:
     try:
-        entries = json.loads(path.read_bytes())
+        entries = json.loads(check_size(path, MAX_SETTINGS_MB).read_bytes())
     except (OSError, ValueError) as error:
         raise UserError(f"Cannot read {path} as JSON: {first_line(error)}.") from None
     if not (isinstance(entries, list) and entries and all(isinstance(e, dict) and "test_name" in e for e in entries)):

@@ -1,13 +1,13 @@
 """One set of columns for every benchmark, from our own timings or from vLLM's result files."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
+from workbench.base.values import Row
 from workbench.measure.statistics import mean_interval
 
-Row = dict[str, Any]
 PERCENTILES = (50, 90, 99)
 
 

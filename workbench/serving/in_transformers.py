@@ -9,11 +9,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from workbench.errors import NativeError, UserError
-from workbench.isolation import stream
+from workbench.base.errors import NativeError, UserError
+from workbench.base.isolation import stream
+from workbench.base.values import Row
 from workbench.model.checkpoint import load_tokenizer
 from workbench.serving.definitions import Test
-from workbench.serving.figures import Row, of_requests, of_totals
+from workbench.serving.figures import of_requests, of_totals
 from workbench.serving.load import send
 from workbench.serving.server import serve
 

@@ -5,11 +5,11 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from workbench.errors import NativeError, UserError
+from workbench.base.errors import NativeError, UserError
+from workbench.base.values import Row, read_json
 from workbench.serving.definitions import Options, Test
-from workbench.serving.figures import PERCENTILES, Row, of_vllm
+from workbench.serving.figures import PERCENTILES, of_vllm
 from workbench.serving.server import LOOPBACK, run, serve
-from workbench.values import read_json
 
 _LONGEST_RUN = 12  # time-outs: a whole benchmark says nothing until it ends
 _OF_THE_FILES_MODEL = ("model", "tokenizer", "quantization", "load_format")

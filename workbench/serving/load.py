@@ -10,7 +10,7 @@ from typing import Any
 import aiohttp
 import numpy as np
 
-from workbench.errors import NativeError, first_line
+from workbench.base.errors import NativeError, first_line
 from workbench.serving.figures import Timing
 from workbench.serving.server import LOOPBACK
 

@@ -6,8 +6,9 @@ from typing import Any
 
 import torch
 
+from workbench.base.values import Row
 from workbench.runtimes.pretrained import load_model
-from workbench.serving.figures import Row, Timing, of_requests, of_totals
+from workbench.serving.figures import Timing, of_requests, of_totals
 from workbench.serving.in_transformers import Work
 
 

@@ -12,7 +12,7 @@ from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
 from typing import IO
 
-from workbench.errors import NativeError
+from workbench.base.errors import NativeError
 
 LOOPBACK = "127.0.0.1"
 # Its standard input closes when this process ends, however it ends, and then the whole group is killed.

@@ -1,6 +1,6 @@
 """Backends: what each can run, and how a model is lowered to it."""
 
-from workbench.errors import UserError, unknown
+from workbench.base.errors import UserError, unknown
 from workbench.targets.apple import MLX, CoreML
 from workbench.targets.qnn import QNN
 from workbench.targets.target import Target

@@ -2,10 +2,11 @@
 
 from importlib.util import find_spec
 
-from workbench.errors import UserError
-from workbench.formats import Format, Int, spell_format
+from workbench.base.errors import UserError
+from workbench.base.keys import version_of
 from workbench.model.architecture import Architecture
 from workbench.model.plan import Plan
+from workbench.recipes.formats import Format, Int, spell_format
 from workbench.targets.target import Lengths, Target, is_symmetric
 
 
@@ -33,6 +34,9 @@ class CoreML(_WeightOnly):
 
     def missing(self) -> str | None:
         return super().missing() or (None if find_spec("coremltools") else "For Core ML, run: pip install coremltools")
+
+    def toolchain(self) -> str:
+        return version_of("coremltools")
 
     def caveat(self, plan: Plan) -> str:
         return "Core ML computes in fp16."

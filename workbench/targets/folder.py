@@ -3,20 +3,22 @@
 import json
 import os
 import shutil
-import tempfile
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from workbench.errors import UserError, first_line
-from workbench.store import Store, check_room, digest, version_of
+from workbench.base.errors import UserError, first_line
+from workbench.base.files import STAGING, check_room, staging
+from workbench.base.keys import MODEL_CODE, digest, version_of
+from workbench.base.store import Store
 
 PROGRAM, WEIGHTS, MANIFEST = "model.pte", "model.ptd", "manifest.json"
 MANIFEST_FORMAT = "quant-workbench export 1"
+_OPENED_FIRST = PROGRAM, "config.json"
 
 
 def lowering_version() -> str:
-    return version_of(".formats", ".model", ".methods", ".targets", *libraries())
+    return version_of(*MODEL_CODE, ".targets", *libraries())
 
 
 def libraries() -> list[str]:
@@ -47,6 +49,11 @@ def read_manifest(folder: Path) -> dict[str, Any]:
     return manifest
 
 
+def check_whole(folder: Path) -> None:
+    for name in (name for name in read_manifest(folder)["files"] if not (folder / name).exists()):
+        raise UserError(f"The export in {folder} has no {name}. It was stopped, or copied in part. Export it again.")
+
+
 def check_destination(folder: Path) -> list[str]:
     """Refuse a folder in which an export could destroy something. Returns the files of an earlier export there."""
     existing = next(path for path in (folder, *folder.absolute().parents) if path.exists())
@@ -54,7 +61,7 @@ def check_destination(folder: Path) -> list[str]:
         raise UserError(f"{existing} is a file. Export to a folder.")
     if not os.access(existing, os.W_OK):
         raise UserError(f"{existing} is not writable. Export to another folder.")
-    if not folder.exists() or not any(folder.iterdir()):
+    if not folder.exists() or all(each.name.startswith(STAGING) for each in folder.iterdir()):
         return []
     try:
         return [Path(name).name for name in read_manifest(folder)["files"]]
@@ -68,12 +75,12 @@ def copy_export(source: Path, folder: Path) -> None:
     for name in set(names) - set(earlier):
         if (folder / name).exists():
             raise UserError(f"{folder / name} is not part of the earlier export. Move it, or choose another folder.")
-    folder.mkdir(parents=True, exist_ok=True)
-    check_room(folder, sum((source / name).stat().st_size for name in names), "The export")
-    with tempfile.TemporaryDirectory(dir=folder, prefix=".partial-") as staging:
+    with staging(folder) as scratch:
+        check_room(folder, sum((source / name).stat().st_size for name in names), "The export")
         for name in [*names, MANIFEST]:
-            shutil.copyfile(source / name, Path(staging, name))
-        for name in earlier:
+            shutil.copyfile(source / name, scratch / name)
+        # The manifest comes first, to claim the folder. What a loader opens goes first and comes last.
+        for name in sorted(earlier, key=lambda name: name not in _OPENED_FIRST):
             (folder / name).unlink(missing_ok=True)
-        for name in [MANIFEST, *names]:
-            Path(staging, name).replace(folder / name)
+        for name in [MANIFEST, *sorted(names, key=_OPENED_FIRST.__contains__)]:
+            (scratch / name).replace(folder / name)

@@ -6,12 +6,13 @@ from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
 
-from workbench.errors import UserError, unknown
-from workbench.formats import Int, Static, spell_format
+from workbench.base.errors import UserError, unknown
+from workbench.base.keys import digest
+from workbench.base.store import Store
 from workbench.model.architecture import Architecture
 from workbench.model.plan import Plan
-from workbench.recipe import EMBEDDING, HEAD
-from workbench.store import Store, digest
+from workbench.recipes.formats import Int, Static, spell_format
+from workbench.recipes.recipe import EMBEDDING, HEAD
 from workbench.targets.target import Lengths, Target, is_symmetric
 
 _BY_HTP = {

@@ -9,12 +9,12 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
 
-from workbench.errors import UserError
-from workbench.formats import Format, Int
-from workbench.isolation import stream
+from workbench.base.errors import UserError
+from workbench.base.isolation import stream
+from workbench.base.store import Store
 from workbench.model.architecture import Architecture
 from workbench.model.plan import Plan
-from workbench.store import Store
+from workbench.recipes.formats import Format, Int
 
 if TYPE_CHECKING:
     from workbench.targets.lowering.job import Job

@@ -4,16 +4,21 @@ from collections.abc import Generator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from workbench.errors import UserError
-from workbench.formats import FP8, Int, spell_format
+from workbench.base.errors import UserError
+from workbench.base.keys import version_of
+from workbench.base.quiet import quiet_imports
 from workbench.model.architecture import Architecture
 from workbench.model.plan import Plan
-from workbench.quiet import quiet_imports
-from workbench.recipe import EMBEDDING, GPU_SCHEMES, HEAD, Scheme
+from workbench.recipes.formats import FP8, Int, spell_format
+from workbench.recipes.recipe import EMBEDDING, GPU_SCHEMES, HEAD, Scheme
 from workbench.targets.target import FUSED, Lengths, Target
 
 if TYPE_CHECKING:
     from workbench.targets.lowering.job import Job
+
+
+def stays_tied(plan: Plan) -> bool:
+    return plan.shares_head and not plan.has_bridge
 
 
 def block_scheme(plan: Plan) -> Scheme:
@@ -40,6 +45,9 @@ class TorchAO(Target):
         if context or prefill:
             raise UserError("A checkpoint has no context or prefill length: its server sets those. Leave them out.")
         return Lengths(architecture.max_context, min(512, architecture.max_context))
+
+    def toolchain(self) -> str:
+        return version_of("transformers")
 
     def refusal(self, plan: Plan) -> str | None:
         scheme, recipe = block_scheme(plan), plan.recipe
@@ -84,6 +92,6 @@ class TorchAO(Target):
         for layer, (rows, columns) in plan.shapes.items():
             weights = None if layer in (EMBEDDING, HEAD) else plan.schemes[layer].weights
             zeros = 16 * rows * columns // weights.group if isinstance(weights, Int) and weights.group else 0
-            if not (layer == HEAD and plan.shares_head and not plan.has_bridge):
+            if not (layer == HEAD and stays_tied(plan)):
                 bits += weights.stored_bits(rows, columns) + zeros if weights else 16 * rows * columns
         return bits / 8e6

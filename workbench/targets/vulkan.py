@@ -1,10 +1,10 @@
 """Vulkan, ExecuTorch's backend for Android's GPUs."""
 
-from workbench.errors import UserError
-from workbench.formats import Int, spell_format
+from workbench.base.errors import UserError
 from workbench.model.architecture import Architecture
 from workbench.model.plan import Plan
-from workbench.recipe import EMBEDDING
+from workbench.recipes.formats import Int, spell_format
+from workbench.recipes.recipe import EMBEDDING
 from workbench.targets.target import Lengths, Target, is_symmetric
 
 _GROUPS = (32, 64, 128)  # the int8 kernel gives wrong sums for larger groups

@@ -1,8 +1,8 @@
 """XNNPACK, ExecuTorch's CPU backend: what it can run, and what that will weigh."""
 
-from workbench.formats import Format, Int, spell_format
 from workbench.model.plan import Plan
-from workbench.recipe import EMBEDDING, HEAD
+from workbench.recipes.formats import Format, Int, spell_format
+from workbench.recipes.recipe import EMBEDDING, HEAD
 from workbench.targets.target import Target, is_symmetric
 
 DENSE_HADAMARD = 64  # up to this size, a transform is a product inside the delegate

@@ -9,7 +9,7 @@ from executorch.backends.qualcomm.serialization.qc_schema import QcomChipset
 from executorch.backends.qualcomm.utils.utils import generate_htp_compiler_spec, generate_qnn_executorch_compiler_spec
 from torch import Tensor
 
-from workbench.errors import UserError
+from workbench.base.errors import UserError
 from workbench.methods.codes import SCALE_STEPS, Codes, is_two_level
 from workbench.targets.lowering.htp_graph import Graph, Value
 from workbench.targets.qnn import QNN

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from workbench.base.store import Store
 from workbench.methods.stages import PreparedLayers
-from workbench.store import Store
 from workbench.targets.target import Lengths
 
 Metadata = dict[str, Sequence[float]]

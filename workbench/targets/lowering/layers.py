@@ -7,14 +7,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from workbench.formats import Int
 from workbench.methods.codes import Codes
 from workbench.methods.hadamard import hadamard_matrix
 from workbench.methods.layers import Adapted, Linear, Table
 from workbench.methods.stages import PreparedLayers, torchao_tensor
 from workbench.model.architecture import Site
 from workbench.model.plan import Plan
-from workbench.recipe import HEAD
+from workbench.recipes.formats import Int
+from workbench.recipes.recipe import HEAD
 from workbench.targets.target import FUSED
 from workbench.targets.xnnpack import DENSE_HADAMARD
 

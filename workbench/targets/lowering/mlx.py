@@ -11,7 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from workbench.store import Store, version_of
+from workbench.base.keys import version_of
+from workbench.base.store import Store
 from workbench.targets.lowering.job import Job
 from workbench.targets.lowering.whole import WeightOnlyLayers, WholeModel, write_whole
 from workbench.targets.target import Target

@@ -9,7 +9,7 @@ from workbench.model.architecture import Architecture
 from workbench.model.caches import visible
 from workbench.model.decoder import Block, Embed, Head, Rope
 from workbench.model.plan import Plan
-from workbench.recipe import EMBEDDING, HEAD
+from workbench.recipes.recipe import EMBEDDING, HEAD
 from workbench.targets.lowering.attention import FloatAttention, Int8Attention, OneCall
 from workbench.targets.lowering.layers import ExportLayers, TanhGELU, Weights
 from workbench.targets.target import Lengths

@@ -10,14 +10,14 @@ from typing import Any
 import torch
 from torch import fx
 
-from workbench.isolation import peak_bytes
+from workbench.base.isolation import peak_bytes
+from workbench.base.keys import digest
 from workbench.methods.graphs import Product, trace_part
 from workbench.methods.stages import PreparedLayers
 from workbench.methods.static import StaticLayers
 from workbench.model.architecture import Architecture
 from workbench.model.decoder import Rope
-from workbench.recipe import EMBEDDING, HEAD
-from workbench.store import digest
+from workbench.recipes.recipe import EMBEDDING, HEAD
 from workbench.targets.folder import PROGRAM
 from workbench.targets.lowering.htp_compiler import Method, compile_methods, compile_options
 from workbench.targets.lowering.htp_graph import Encoding, Graph, Value, encoding_of

@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from workbench.errors import UserError, first_line
+from workbench.base.errors import UserError, first_line
 from workbench.methods.codes import Codes
 from workbench.methods.layers import Derived, FloatLayers
 from workbench.methods.stages import ConvertedLayers, PreparedLayers

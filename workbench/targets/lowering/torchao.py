@@ -16,15 +16,15 @@ from torchao.prototype.safetensors.safetensors_support import flatten_tensor_sta
 from transformers import AutoConfig
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
-from workbench.formats import FP8
+from workbench.base.keys import digest
 from workbench.methods.gpu import gpu_config, gpu_tensor
 from workbench.methods.stages import PreparedLayers
 from workbench.model.plan import Plan
-from workbench.recipe import EMBEDDING, HEAD
-from workbench.store import digest
+from workbench.recipes.formats import FP8
+from workbench.recipes.recipe import EMBEDDING, HEAD
 from workbench.targets.lowering.job import Job
 from workbench.targets.target import FUSED
-from workbench.targets.torchao import block_scheme
+from workbench.targets.torchao import block_scheme, stays_tied
 
 
 def write_checkpoint(job: Job, folder: Path, card: str) -> Iterator[dict[str, Any]]:
@@ -57,7 +57,7 @@ def write_checkpoint(job: Job, folder: Path, card: str) -> Iterator[dict[str, An
     size = {"total_size": sum(file.stat().st_size for file in files)}
     (folder / "model.safetensors.index.json").write_text(json.dumps({"metadata": size, "weight_map": index}, indent=1))
 
-    config.dtype, config.tie_word_embeddings = dtype, _stays_tied(plan)
+    config.dtype, config.tie_word_embeddings = dtype, stays_tied(plan)
     config.architectures = [MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[config.model_type]]
     config.eos_token_id, config.bos_token_id = job.special_tokens["eos_ids"] or None, job.special_tokens["bos_id"]
     if any(scheme):
@@ -73,18 +73,14 @@ def write_checkpoint(job: Job, folder: Path, card: str) -> Iterator[dict[str, An
     yield {"cpu_operators": {}, "scheme": [each and str(each) for each in scheme]}
 
 
-def _stays_tied(plan: Plan) -> bool:
-    return plan.shares_head and not plan.has_bridge
-
-
 def _tensors(layers: PreparedLayers, part: str, dtype: torch.dtype) -> dict[str, Tensor]:
     plan, architecture, tensors = layers.plan, layers.architecture, {}
-    for layer in [] if part == HEAD and _stays_tied(plan) else architecture.matrices(part):
+    for layer in [] if part == HEAD and stays_tied(plan) else architecture.matrices(part):
         scheme = plan.schemes[layer]
         if scheme.weights and layer not in (EMBEDDING, HEAD):
             tensors[f"{layer}.weight"] = gpu_tensor(layers.codes(layer), scheme, dtype)
             continue
-        weight = layers.codes(layer).dequantize() if scheme.weights else layers.weight(layer)
+        weight = layers.rounded_weight(layer)
         if layer == HEAD and (bridge := layers.bridge()) is not None:
             weight = weight @ bridge
         tensors[f"{layer}.weight"] = weight.to(dtype).contiguous()

@@ -8,10 +8,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from workbench.formats import Int
 from workbench.methods.codes import Codes
 from workbench.methods.layers import Linear
 from workbench.methods.stages import Slices, torchao_tensor
+from workbench.recipes.formats import Int
 from workbench.targets.kernels import load_kernels
 from workbench.targets.lowering.attention import FloatAttention
 from workbench.targets.lowering.job import Job

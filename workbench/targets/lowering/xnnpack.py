@@ -11,12 +11,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from workbench.formats import spell_format
+from workbench.base.keys import digest
 from workbench.methods.codes import Codes, storable
 from workbench.model.architecture import Architecture
 from workbench.model.plan import Plan
-from workbench.recipe import EMBEDDING, HEAD
-from workbench.store import digest
+from workbench.recipes.formats import spell_format
+from workbench.recipes.recipe import EMBEDDING, HEAD
 from workbench.targets.folder import PROGRAM, WEIGHTS, lowering_version
 from workbench.targets.kernels import load_kernels
 from workbench.targets.lowering.job import Job

@@ -1,0 +1,48 @@
+"""What earlier releases stored must open whole."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+import workbench as wb
+from workbench.base.store import Store
+
+RELEASES = sorted(file.parent for file in Path(__file__).parent.glob("fixtures/*/figures.json"))
+
+
+@pytest.fixture(params=RELEASES, ids=lambda folder: folder.name)
+def stored(request, tmp_path):
+    return shutil.copytree(request.param, tmp_path / "stored")
+
+
+def options(stored):
+    return {"calibration": wb.Text(windows=4), "evaluation": wb.Text(stored / "text.txt", windows=2)}
+
+
+def test_the_store_opens_and_keeps_every_entry(stored):
+    store, row = Store(stored / "store"), json.loads((stored / "figures.json").read_text())["row"]
+    entries = [(folder.parent.name, folder.name) for folder in store.root.glob("v1/*/*")]
+    listed = wb.list_store(store.root).rows
+    assert sum(each["entries"] for each in listed) == len(entries) > 10
+    assert ("model", "mine") in {(each["model"], each["recipe"]) for each in listed}
+    scores = [store.arrays(kind, key, pytest.fail) for kind, key in entries if kind == "scores"]
+    assert pytest.approx(row["kl"]) in [each["kl"].mean() for each in scores]
+
+    wb.Study(stored / "model", store=store.root, **options(stored)).run(["int8"])
+    assert wb.prune_store(store.root).rows == []
+    assert all(store.has(*entry) for entry in entries)
+
+
+def test_a_recipe_a_saved_result_an_export_and_a_baseline_open(stored, monkeypatch):
+    figures = json.loads((stored / "figures.json").read_text())
+    result = wb.Study(stored / "model", **options(stored)).load(stored / "saved")
+    assert wb.Recipe.load(stored / "recipe.toml") == result.recipe
+    assert result.row() == pytest.approx(figures["row"], rel=0.02)
+    assert result.parity(wb.Export(stored / "export")).rows[-1]["kl"] == pytest.approx(figures["row"]["kl"], rel=0.05)
+
+    compared = {"baseline": stored / "baseline.json", "speed_tolerance": 0.99, "context": 64, "prefill": 16}
+    monkeypatch.chdir(stored)
+    (row,) = wb.bench("model", {"mine": stored / "saved"}, **compared, **options(stored)).rows
+    assert row["baseline_kl"] == pytest.approx(row["kl"], rel=0.02)

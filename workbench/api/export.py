@@ -1,0 +1,111 @@
+"""An exported program, ready to profile and to talk to."""
+
+from collections import defaultdict
+from copy import copy
+from pathlib import Path
+from typing import Any
+
+from workbench.base.errors import UserError
+from workbench.base.keys import digest, version_of
+from workbench.base.store import Store
+from workbench.display.blocks import Block, Facts, Table, View
+from workbench.display.profile import Profile
+from workbench.measure.requests import Prompt
+from workbench.model.checkpoint import TOKENIZER_FILES, encode_prompt, load_tokenizer
+from workbench.runtimes.adb import Phone
+from workbench.runtimes.launch import Runtime, on_this_machine
+from workbench.runtimes.phone import on_phone
+from workbench.runtimes.profile import profile
+from workbench.targets.folder import check_whole, model_files, read_manifest
+
+
+class Export(View):
+    """A folder that `Result.export` wrote. It opens without its study or its source model."""
+
+    def __init__(self, folder: str | Path, *, store: str | Path | None = None) -> None:
+        self.folder, self._store = Path(folder).expanduser().resolve(), Store(store)
+        self._phone: Phone | None = None
+        check_whole(self.folder)
+
+    def on(self, phone: Phone | None) -> "Export":
+        """The same files, to be run on a phone in place of this machine."""
+        moved = copy(self)
+        moved._phone = phone
+        return moved
+
+    @property
+    def _runtime(self) -> Runtime:
+        if self._phone:
+            return on_phone(self.folder, self._store, self._phone)
+        return on_this_machine(self.folder, self._store)
+
+    @property
+    def manifest(self) -> dict[str, Any]:
+        """Read each time, since a later export can replace the folder's files."""
+        return read_manifest(self.folder)
+
+    @property
+    def mb(self) -> float:
+        """The program and its weights, without the tokenizer."""
+        return sum(file.stat().st_size for file in model_files(self.folder)) / 1e6
+
+    def _run_key(self, *parts: Any) -> str:
+        return digest(self._runtime.key, parts)
+
+    def profile(
+        self, *, prompt_tokens: int | None = None, new_tokens: int | None = None, rounds: int = 5, again: bool = False
+    ) -> Profile:
+        """Time the program where it runs. The store keeps the figures, and `again=True` measures afresh."""
+        context = self.manifest["context"]
+        prompt_tokens = min(128, context // 2) if prompt_tokens is None else prompt_tokens
+        new_tokens = min(64, context // 2) if new_tokens is None else new_tokens
+        if min(prompt_tokens, new_tokens) < 1 or prompt_tokens + new_tokens > context or rounds < 2:
+            raise UserError(
+                f"Cannot profile {rounds} rounds of {prompt_tokens} + {new_tokens} tokens. "
+                f"Use 2 rounds or more, and positive lengths that together fit the context of {context}."
+            )
+        work = (prompt_tokens, new_tokens, rounds)
+        measured = self._store.json(
+            "profiles", self._run_key(*work), lambda: profile(self._runtime, *work), again=again
+        )
+        return Profile([self.row() | measured["speed"]], measured["events"])
+
+    def generate(self, prompt: str, *, max_tokens: int = 128, chat: bool = True) -> str:
+        """Continue a prompt greedily. It goes through the model's chat template, if there is one and `chat` is set."""
+
+        def compute() -> str:
+            tokens = encode_prompt(load_tokenizer(self.folder), prompt, chat)
+            return self._runtime.write(Prompt(tokens, max_tokens, self.manifest["eos_ids"]))
+
+        files = [self._store.file_hash(self.folder / name) for name in TOKENIZER_FILES if (self.folder / name).exists()]
+        key = self._run_key(files, prompt, max_tokens, chat, version_of(".model", "transformers", "tokenizers"))
+        return str(self._store.json("generations", key, compute))
+
+    def row(self) -> dict[str, Any]:
+        shared = {name: self.manifest[name] for name in ("model", "target", "context", "prefill", "calibration")}
+        return {"recipe": self.manifest["name"], "mb": self.mb, **shared}
+
+    def not_delegated(self) -> list[dict[str, Any]]:
+        """Each operator that runs outside the backend: its calls in one forward pass, and the reason."""
+        why, counts = self._runtime.target.why_on_cpu, self.manifest["cpu_operators"]
+        return [{"operator": name.rpartition("::")[2], "calls": n, "why": why(name)} for name, n in counts.items()]
+
+    def blocks(self) -> list[Block]:
+        manifest, by_reason = self.manifest, defaultdict(list)
+        for row in self.not_delegated():
+            by_reason[row["why"]].append(f"{row['operator']} ({row['calls']})")
+        facts = {
+            "Export": f"{manifest['model']}, {manifest['name']}, for {manifest['target']}: {self.mb:.1f} MB",
+            "Lengths": f"context {manifest['context']}, prefill in chunks of {manifest['prefill']}",
+            "Calibration": manifest["calibration"] or "none",
+            "Files": ", ".join(manifest["files"]),
+        }
+        if manifest["target"] == "torchao":
+            return [Facts({name: facts[name] for name in ("Export", "Calibration")})]
+        if shards := manifest.get("blocks_by_shard"):
+            options = manifest["options"]
+            twice = manifest["prefill"] > 1 and not options["share_weights"]
+            facts["Chip"] = f"{options['soc']}; blocks by shard: {', '.join(map(str, shards))}"
+            facts["Chip"] += ". Prefill and decode each hold the weights; `share_weights` stores them once." * twice
+        table = [{"Not delegated (calls)": ", ".join(names), "Why": why} for why, names in by_reason.items()]
+        return [Facts(facts), Table(table, left=2)] if table else [Facts(facts | {"Not delegated": "nothing"})]

@@ -1,0 +1,306 @@
+"""A study: one model, its text, and the recipes tried on it."""
+
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any, Literal
+
+from workbench.analysis.accuracy import Entry, tabulate
+from workbench.analysis.comparison import PREFERENCES, compare, recommend, within_limits
+from workbench.analysis.sweep import grid, spell, summarize_seeds
+from workbench.api.cluster import Ray
+from workbench.api.result import Result
+from workbench.api.servers import ServingPlan
+from workbench.base.errors import UserError, describe_failure, unknown
+from workbench.base.store import Store
+from workbench.data.tasks import Tasks, as_tasks
+from workbench.data.text import BUILTIN, TextLike, as_text
+from workbench.display.accuracy import Accuracy
+from workbench.display.blocks import Block, Facts, Table, View
+from workbench.display.estimate import Estimate
+from workbench.display.provenance import Provenance
+from workbench.display.serving import Serving
+from workbench.display.sweep import Sweep
+from workbench.display.views import Comparison
+from workbench.model.plan import Plan
+from workbench.recipes.recipe import Recipe, RecipeLike, as_recipe
+from workbench.runtimes.launch import cannot_time
+from workbench.steps.exam import take_all
+from workbench.steps.pipeline import Pipeline
+from workbench.steps.provenance import provenance
+from workbench.steps.saved import read_record
+from workbench.targets import find_target
+
+Recipes = Mapping[str, RecipeLike] | Iterable[str | Path] | str | Path
+
+
+def check_names(recipes: Iterable[RecipeLike], target: str | None) -> None:
+    """Catch a misspelt recipe or target before a model is downloaded."""
+    for recipe in recipes:
+        as_recipe(recipe)
+    if target:
+        find_target(target)
+
+
+def by_name(recipes: Recipes) -> dict[str, RecipeLike]:
+    if isinstance(recipes, Mapping):
+        return {str(name): recipe for name, recipe in recipes.items()}
+    listed = [recipes] if isinstance(recipes, str | Path | Recipe) else list(recipes)
+    if any(isinstance(each, Recipe) for each in listed):
+        raise UserError('A recipe needs a name. Pass {"name": recipe}.')
+    return {str(each): each for each in listed}
+
+
+class Study(View):
+    """`model` is a hub id or a folder. `calibration` and `evaluation` are names, hub data sets, files or `Text`s."""
+
+    def __init__(
+        self,
+        model: str | Path,
+        *,
+        calibration: TextLike = BUILTIN,
+        evaluation: TextLike = BUILTIN,
+        store: str | Path | None = None,
+        device: str = "cpu",
+        cluster: Ray | None = None,
+    ) -> None:
+        self._cluster = cluster
+        self._pipeline = Pipeline(model, as_text(calibration), as_text(evaluation), Store(store), device)
+        self.name = self._pipeline.checkpoint.label
+        self.results: dict[str, Result] = {}
+        self.failures: dict[str, str] = {}  # why each recipe that has no result failed
+        self._bases: dict[Recipe, int] = {}
+
+    def add(self, recipes: Recipes) -> list[Result]:
+        """Check recipes against the model and keep them, computing nothing yet. A known name is replaced."""
+        return self._keep(self._check(recipes))
+
+    def _keep(self, results: list[Result]) -> list[Result]:
+        self.results |= {result.name: result for result in results}
+        self.failures = {name: why for name, why in self.failures.items() if name not in self.results}
+        return results
+
+    def _check(self, recipes: Recipes) -> list[Result]:
+        added = []
+        for name, recipe in by_name(recipes).items():
+            try:
+                model = self._pipeline.builder(name, as_recipe(recipe))
+            except UserError as error:
+                raise UserError(str(error) if name in str(error) else f"Recipe {name!r}: {error}") from None
+            added.append(Result(model, self._pipeline))
+        return added
+
+    def load(self, folder: str | Path) -> Result:
+        """Add a result that `Result.save` wrote, under the name that it had."""
+        path = Path(folder).expanduser()
+        return self.add({read_record(path)["name"]: Recipe(checkpoint=path.resolve())})[0]
+
+    def run(self, recipes: Recipes) -> "Study":
+        """Quantize and score recipes: a dict by name, or presets and recipe files. All are checked before any runs.
+
+        If one fails later on, the others still finish before its error is raised.
+        """
+        added = self._check(recipes)
+        for result in added:
+            result._model.check_text()
+        if not (self._cluster and self._cluster.address):
+            self._pipeline.check_resources([result._model for result in added])
+        for error in self._score(added):
+            raise error
+        return self
+
+    def _score(self, results: list[Result]) -> list[Exception]:
+        self._keep(results)
+        errors: list[Exception] = []
+        if self._cluster:
+            pending = [result for result in results if not self._pipeline.is_scored(result._model)]
+            for result, failure in zip(pending, self._farm_out([each.scores for each in pending]), strict=True):
+                if failure:
+                    errors.append(failure)
+                    self._fail(result.name, failure)
+            return errors
+        with suppress(Exception):  # whichever recipe is at fault fails again by itself, below
+            self._pipeline.check_resources([result._model for result in results])
+            self._pipeline.calibrate_together([result._model for result in results])
+        for result in results:
+            try:
+                result.scores()
+            except Exception as error:
+                errors.append(error)
+                self._fail(result.name, error)
+        return errors
+
+    def _farm_out(self, jobs: list[Callable[[], object]]) -> list[Exception | None]:
+        if not (self._cluster and jobs):
+            return []
+        store, model, on_gpu = self._pipeline.store, self._pipeline.checkpoint.folder, self._pipeline.device != "cpu"
+        return self._cluster.run(jobs, store, model, on_gpu, "Running on Ray")
+
+    def estimate(self) -> Estimate:
+        """The memory, disk and time that each recipe will take here. `add` the recipes first."""
+        from workbench.methods.speed import operations_per_second
+
+        rate, rows = operations_per_second(self._pipeline.device), []
+        for result in self._all_results():
+            memory, disk, operations = self._pipeline.needs(result._model)
+            rows.append(
+                {"recipe": result.name, "memory_gb": memory / 1e9, "disk_gb": disk / 1e9, "seconds": operations / rate}
+            )
+        return Estimate(rows)
+
+    def serve_bench(self, **settings: Any) -> Serving:
+        """Latency, throughput and serving, of the float model beside every recipe's checkpoint."""
+        plan, results = ServingPlan(**settings), self._all_results()
+        if not any(result._model.draft.is_source for result in results) and not self._pipeline.checkpoint.released:
+            results = self._check({"float model" if "float" in self.results else "float": "float"}) + results
+        for result in results:
+            result.check("torchao")
+        return plan.run({result.name: result.export("torchao") for result in results})
+
+    def _fail(self, name: str, error: Exception) -> None:
+        self.results.pop(name, None)
+        self.failures[name] = describe_failure(error)
+
+    def sweep(self, base: RecipeLike, fields: Mapping[str, Iterable[Any]], seeds: Iterable[int] | None = None) -> Sweep:
+        """Run `base` with every combination of these fields' values, once for each seed. Failures become rows."""
+        base, added = as_recipe(base), []
+        self._pipeline.texts.evaluation  # noqa: B018  # bad text is the study's mistake, and no recipe's
+        number = self._bases.setdefault(base, len(self._bases) + 1)  # so that its names replace no other base's
+        points = {point.name(number): point for point in grid(fields, seeds)}
+        for name, point in points.items():
+            try:
+                model = self._pipeline.builder(name, point.recipe(base))
+                model.check_text()
+                added.append(Result(model, self._pipeline))
+            except UserError as error:
+                self._fail(name, error)
+        self._score(added)
+        rows: list[dict[str, Any]] = []
+        for name, point in points.items():
+            row: dict[str, Any] = {"recipe": name, "setting": point.setting, "seed": point.seed}
+            row |= {path: spell(value) for path, value in point.fields.items()}
+            if result := self.results.get(name):
+                row |= result.row() | {"seeded": bool(result.recipe.seeds)}
+            rows.append(row | {"error": self.failures.get(name)})
+        scores = {row["recipe"]: self[row["recipe"]].scores() for row in rows if not row["error"]}
+        return Sweep(rows, summarize_seeds(rows, scores))
+
+    def __getitem__(self, name: str) -> Result:
+        if name not in self.results:
+            raise unknown("recipe in this study:", name, self.results)
+        return self.results[name]
+
+    def compare(self) -> Comparison:
+        """Every recipe at the convert stage, with paired intervals."""
+        results = self._all_results()
+        rows = compare([result.row() for result in results], {result.name: result.scores() for result in results})
+        return Comparison(rows, dict(self.failures))
+
+    def tasks(self, tasks: Tasks, *, limit: int | None = None, seed: int | None = None) -> Accuracy:
+        """Score tasks on the float model and on every recipe's convert stage, on the same items."""
+        pipeline, models = self._pipeline, {name: result._model for name, result in self.results.items()}
+        if pipeline.checkpoint.released:
+            self._all_results()
+        exams = pipeline.exams(as_tasks(tasks, limit, seed), list(models.values()))
+        engines = {(name, "convert"): pipeline.engine(model, "convert") for name, model in models.items()}
+        if not pipeline.checkpoint.released:
+            name = next((name for name, model in models.items() if model.draft.is_source), None)
+            label = name or ("float model" if "float" in models else "float")
+            engines = {(label, "float"): pipeline.engine(None, "float")} | engines
+            engines.pop((str(name), "convert"), None)
+        # What the workers answer is in the store, and a failure of theirs shows again here.
+        self._farm_out([partial(take_all, exams, engine) for engine in engines.values()])
+        entries = [
+            Entry(name, {"recipe": name, "stage": stage}, take_all(exams, engine))
+            for (name, stage), engine in engines.items()
+        ]
+        return Accuracy(*tabulate(entries, in_sequence=False), "recipe", [])
+
+    def best(
+        self,
+        *,
+        target: str | None = None,
+        max_mb: float | None = None,
+        soc: str | None = None,
+        max_kl: float | None = None,
+        max_perplexity: float | None = None,
+        min_prefill_tok_s: float | None = None,
+        min_decode_tok_s: float | None = None,
+        prefer: Literal["quality", "size", "speed"] = "quality",
+    ) -> Result:
+        """The best, smallest or fastest candidate within the limits. Its `reason` says whether the lead is real.
+
+        Speed is that of each candidate's export for `target`, on this machine.
+        """
+        if prefer not in PREFERENCES:
+            raise unknown("preference", prefer, PREFERENCES)
+        speeds = {"prefill_tok_s": min_prefill_tok_s, "decode_tok_s": min_decode_tok_s}
+        needs_speed = prefer == "speed" or any(limit is not None for limit in speeds.values())
+        if needs_speed and not target:
+            raise UserError("Speed is measured on an export. Name its target, as in target='xnnpack'.")
+        if needs_speed and (why := cannot_time(find_target(str(target)))):
+            raise UserError(why)
+        rows = [result.row() for result in self.candidates(target=target, max_mb=max_mb, soc=soc)]
+        rows, phrases = within_limits(rows, {"kl": max_kl, "perplexity": max_perplexity})
+        if target and needs_speed:
+            rows = [self[row["recipe"]].export(target).profile().rows[0] | row for row in rows]
+            rows, more = within_limits(rows, speeds)
+            phrases += more
+        limits = (f" on {target}" if target else "") + ("" if max_mb is None else f" within {max_mb:g} MB")
+        limits += f" with {' and '.join(phrases)}" if phrases else ""
+        name, reason = recommend(rows, {row["recipe"]: self[row["recipe"]].scores() for row in rows}, limits, prefer)
+        return replace(self.results[name], reason=reason)
+
+    def provenance(self) -> Provenance:
+        """The model's revision, data hashes, seeds, versions and hardware."""
+        return Provenance(provenance(self._pipeline, {name: result._model for name, result in self.results.items()}))
+
+    def candidates(
+        self, *, target: str | None = None, max_mb: float | None = None, soc: str | None = None
+    ) -> list[Result]:
+        """The quantized recipes that `target` can run, in files of at most `max_mb`."""
+        backend = find_target(target).with_options(soc=soc) if target else None
+        drafts = {result: result._model.draft for result in self._all_results()}
+        runnable = [r for r, plan in drafts.items() if plan.is_quantized and not (backend and backend.refusal(plan))]
+        if not runnable:
+            where = f" that {target} can run" if target else ""
+            raise UserError(f"This study has no quantized recipe{where}. Run one, such as 'int4-gptq'.")
+        if max_mb is None:
+            return runnable
+
+        def size(result: Result) -> float:
+            if (budget := result.recipe.max_mb) and budget <= max_mb:  # known before its formats are chosen
+                return budget
+            return backend.megabytes(result.plan) if backend else result.mb
+
+        sizes = {result.name: size(result) for result in runnable}
+        fitting = [result for result in runnable if sizes[result.name] <= max_mb]
+        if not fitting:
+            smallest = min(sizes, key=sizes.__getitem__)
+            raise UserError(
+                f"No recipe fits in {max_mb:g} MB. The smallest, {smallest}, takes {sizes[smallest]:.1f} MB. "
+                "Raise the limit, or add a smaller recipe."
+            )
+        return fitting
+
+    def _all_results(self) -> list[Result]:
+        if not self.results:
+            raise UserError("This study has no recipes yet. Call run() first.")
+        return list(self.results.values())
+
+    def blocks(self) -> list[Block]:
+        pipeline, checkpoint = self._pipeline, self._pipeline.checkpoint
+        plan, architecture = Plan(Recipe(), checkpoint.architecture), checkpoint.architecture
+        texts = pipeline.texts
+        seen = dict.fromkeys(filter(None, (result._model.calibrated_on()[0] for result in self.results.values())))
+        facts = {
+            "Model": checkpoint.label + (f", revision {checkpoint.revision[:12]}" if checkpoint.revision else ""),
+            "Architecture": f"{architecture.family}, {plan.parameters / 1e6:,.1f}M parameters, "
+            f"{len(architecture.blocks)} blocks of width {architecture.width}",
+            "Calibration": "; ".join(seen) or texts.sources["calibration"].name("calibration"),
+            "Evaluation": str(texts.evaluation),
+        }
+        recipes = [{"Recipe": name, "Settings": str(result.recipe)} for name, result in self.results.items()]
+        return [Facts(facts), Table(recipes, left=2)] if recipes else [Facts(facts)]

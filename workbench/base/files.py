@@ -1,0 +1,89 @@
+"""Users' files: how large they may be, whether they have changed, and writing them whole or not at all."""
+
+import errno
+import os
+import shutil
+import tempfile
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+import psutil
+
+from workbench.base.errors import UserError
+
+Stamp = tuple[int, int] | None
+STAGING = ".workbench-partial-"
+MAX_DATA_MB, MAX_SETTINGS_MB = 2000, 200  # text and tasks; JSON, TOML and logs
+_NO_ROOM = [os.strerror(code) for code in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)]
+
+
+def stamp(path: Path) -> Stamp:
+    try:
+        stat = path.stat()
+    except OSError:
+        return None
+    return stat.st_size, stat.st_mtime_ns
+
+
+def check_size(path: Path, limit_mb: int) -> Path:
+    if (size := (stamp(path) or (0, 0))[0] / 1e6) > limit_mb:
+        raise UserError(f"{path} has {size:,.0f} MB, and the limit for such a file is {limit_mb:,}. Use a part of it.")
+    return path
+
+
+def check_room(folder: Path, size: float, what: str) -> None:
+    if size > (free := shutil.disk_usage(folder).free):
+        raise UserError(
+            f"{what} needs about {size / 1e9:.1f} GB in {folder}, which has {free / 1e9:.1f} free. "
+            "Make room, or choose another folder."
+        )
+
+
+@contextmanager
+def naming_a_full_disk(folder: Path) -> Iterator[None]:
+    """safetensors and child processes pass on only the system's words."""
+    try:
+        yield
+    except Exception as error:
+        if not (cause := next((each for each in _NO_ROOM if each in str(error)), None)) or isinstance(error, UserError):
+            raise
+        raise UserError(
+            f"Cannot write to {folder}: {cause}. Make room, as with `workbench prune`, and run it again to resume."
+        ) from None
+
+
+@contextmanager
+def staging(folder: Path) -> Iterator[Path]:
+    """A scratch folder from which files can be renamed into `folder`. Those of killed processes are removed."""
+    with naming_a_full_disk(folder):
+        folder.mkdir(parents=True, exist_ok=True)
+        for left in folder.glob(f"{STAGING}[0-9]*-*"):
+            if not psutil.pid_exists(int(left.name.removeprefix(STAGING).partition("-")[0])):
+                shutil.rmtree(left, ignore_errors=True)
+        with tempfile.TemporaryDirectory(dir=folder, prefix=f"{STAGING}{os.getpid()}-") as scratch:
+            yield Path(scratch)
+
+
+def replace_files(texts: Mapping[Path, str]) -> None:
+    """All are written before any is replaced, so that a full disk leaves the earlier ones as they were."""
+    with ExitStack() as stack:
+        staged = {path: stack.enter_context(staging(path.parent)) / path.name for path in texts}
+        for path, text in texts.items():
+            staged[path].write_text(text, encoding="utf-8", newline="")
+        for path in texts:
+            staged[path].replace(path)
+
+
+def check_new_folder(folder: Path) -> None:
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise UserError(f"{folder} already exists. Choose a new or empty folder.")
+
+
+@contextmanager
+def new_folder(folder: Path) -> Iterator[Path]:
+    """An empty folder to fill, which then takes the name."""
+    with staging(folder.resolve().parent) as scratch:
+        (filled := scratch / "new").mkdir()
+        yield filled
+        filled.replace(folder.resolve())

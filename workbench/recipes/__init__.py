@@ -1,0 +1,1 @@
+"""Formats, methods and presets as frozen, validated values."""

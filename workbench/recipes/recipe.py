@@ -1,0 +1,249 @@
+"""Recipes: which format each layer gets, and the methods that choose its weights."""
+
+import os
+from collections.abc import Callable, Mapping
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import Annotated, Any, Literal, NamedTuple
+
+from pydantic import BeforeValidator, Field, PlainSerializer, ValidationInfo, field_validator
+
+from workbench.base.errors import UserError, unknown
+from workbench.base.files import replace_files
+from workbench.base.values import Value, read_toml
+from workbench.recipes.formats import FP8, Activations, Format, FormatOrFloat, Int, Static, parse_format, spell_format
+from workbench.recipes.functions import OFFERED, Function
+from workbench.recipes.options import (
+    GPTQ,
+    HQQ,
+    PEFT,
+    Adapter,
+    Location,
+    Nearest,
+    OnlineHadamard,
+    QLoRA,
+    QuaRot,
+    Rotation,
+    Rounding,
+    Scaling,
+    SpinQuant,
+    Transform,
+)
+
+EMBEDDING, HEAD = "model.embed_tokens", "lm_head"
+RELEASED = "released"  # the recipe of a study whose own model is already quantized
+_TABLES = {EMBEDDING: "embedding", HEAD: "head"}
+
+
+FormatOrAuto = Annotated[
+    Format | Literal["auto"] | None,
+    BeforeValidator(lambda value: value if value == "auto" else parse_format(value)),
+    PlainSerializer(spell_format),
+]
+
+
+class Scheme(NamedTuple):
+    """The formats of one layer. None is float. Static ranges belong to the whole graph, and to no layer."""
+
+    weights: Format | None = None
+    activations: Format | None = None
+
+
+# What torchao has GPU kernels for, and vLLM loads. The int4 kernel cannot take smaller groups.
+GPU_SCHEMES = {Scheme(each, activations) for each in (FP8(), Int(8)) for activations in (each, None)}
+GPU_SCHEMES |= {Scheme(Int(4, group)) for group in (128, 256)}
+
+
+class Recipe(Value):
+    """How to quantize a model. `Recipe()` leaves it in float.
+
+    `embedding` and `head` default to int8 beside integer weights, and to float otherwise.
+    `overrides` maps patterns such as "down_proj" or "layers.0.*" to a weight format. The last match wins.
+    `max_mb` chooses the remaining formats layer by layer, for the best XNNPACK export of at most that size.
+    `transform` is your own function of each weight, and `rounding` can be one.
+    `checkpoint` takes everything from a saved result, or from a folder that Meta quantized.
+    """
+
+    weights: FormatOrFloat = None
+    activations: Activations = None
+    embedding: FormatOrAuto = "auto"
+    head: FormatOrAuto = "auto"
+    rounding: Rounding = Nearest()
+    overrides: tuple[tuple[str, FormatOrFloat], ...] = ()
+    kv_cache: Activations = None
+    rotation: Rotation = None
+    scaling: Scaling = None
+    transform: Transform = None
+    adapter: Adapter = None
+    max_mb: float | None = Field(default=None, gt=0, allow_inf_nan=False)
+    checkpoint: Location | None = None
+
+    def __init__(self, **fields: Any) -> None:
+        super().__init__(**fields)
+
+    @field_validator("activations", "kv_cache")
+    @classmethod
+    def _check_per_token(cls, value: Format | Static | None, info: ValidationInfo) -> Format | Static | None:
+        if isinstance(value, Static):
+            return value
+        value = value.replace(symmetric=None) if isinstance(value, Int) and value.has_zero_point else value
+        if info.field_name == "kv_cache" and value not in (None, Int(8), Int(4)):
+            raise UserError("The KV cache is quantized per token and head. Use Int(8) or Int(4), or Static(8).")
+        if value not in (None, Int(8), Int(4), FP8()):
+            raise UserError(
+                "Activations are quantized per token, to asymmetric integers or to fp8. Use Int(8), Int(4) or FP8(). "
+                "For Qualcomm, use Static(16) or Static(8)."
+            )
+        return value
+
+    @field_validator(*OFFERED)
+    @classmethod
+    def _check_parameters(cls, value: Any, info: ValidationInfo) -> Any:
+        offered = OFFERED[str(info.field_name)]
+        for name in set(value.asks_for) - set(offered) if isinstance(value, Function) else ():
+            raise unknown(f"parameter of the {info.field_name} function {value.name}:", name, offered)
+        return value
+
+    @field_validator("overrides", mode="before")
+    @classmethod
+    def _parse_overrides(cls, value: Any) -> Any:
+        return tuple(value.items()) if isinstance(value, Mapping) else value
+
+    def scheme(self, layer: str) -> Scheme:
+        """The formats of the linear layer or embedding with this Hugging Face name."""
+        overrides = [weights for pattern, weights in self.overrides if matches(pattern, layer)]
+        chosen = overrides[-1] if overrides else {EMBEDDING: self.embedding, HEAD: self.head}.get(layer, self.weights)
+        weights = (Int(8) if isinstance(self.weights, Int) else None) if isinstance(chosen, str) else chosen
+        if isinstance(weights, Int) and weights.symmetric:
+            weights = weights.replace(symmetric=None)  # one spelling, so that equal formats compare equal
+        left_in_float = weights is None and (bool(overrides) or layer == HEAD)
+        activations = Int(8) if layer == HEAD and self.activations == Int(4) else self.activations
+        if left_in_float or layer == EMBEDDING or isinstance(activations, Static):
+            return Scheme(weights)
+        return Scheme(weights, activations)
+
+    @property
+    def rounds_on_text(self) -> bool:
+        rounding = self.rounding
+        return "hessian" in rounding.asks_for if isinstance(rounding, Function) else isinstance(rounding, GPTQ)
+
+    @property
+    def seeds(self) -> dict[str, int | None]:
+        """The seed of each step that takes one."""
+        return {name: step.seed for name, step in self if hasattr(step, "seed")}
+
+    def save(self, file: str | Path) -> None:
+        """Write every setting to a TOML file. A file that is not a recipe is not replaced."""
+        import tomlkit
+
+        path = Path(file).expanduser()
+        if path.exists():
+            try:
+                as_recipe(read_toml(path))
+            except UserError:
+                raise UserError(f"{path} exists, and is not a recipe. Choose another name.") from None
+
+        def relative(name: str) -> str:
+            return os.path.relpath(named, path.parent) if (named := Path(name).expanduser()).exists() else name
+
+        def set_only(fields: dict[str, Any]) -> dict[str, Any]:  # TOML has no null
+            return {k: set_only(v) if isinstance(v, dict) else v for k, v in fields.items() if v is not None}
+
+        replace_files({path: tomlkit.dumps(set_only(self.with_paths(relative).model_dump(mode="json")))})
+
+    @staticmethod
+    def load(file: str | Path) -> "Recipe":
+        path = Path(file).expanduser()
+        return as_recipe(read_toml(path)).beside(path)
+
+    def with_paths(self, change: Callable[[str], str]) -> "Recipe":
+        """A copy in which `change` has been applied to each file or folder that the recipe names."""
+        adapter = self.adapter
+        if isinstance(adapter, PEFT):
+            adapter = adapter.replace(folder=change(adapter.folder))
+        elif adapter and adapter.data:
+            adapter = adapter.replace(data=change(adapter.data))
+        return self.replace(adapter=adapter, checkpoint=self.checkpoint and change(self.checkpoint))
+
+    def beside(self, file: Path) -> "Recipe":
+        """Relative paths start from the folder of the file that holds the recipe."""
+        return self.with_paths(lambda name: str(path.resolve()) if (path := file.parent / name).exists() else name)
+
+    def __str__(self) -> str:
+        if self.checkpoint:
+            return f"as released in {Path(self.checkpoint).name}"
+        parts = [f"{spell_format(self.weights)} weights", f"{spell_format(self.activations)} activations"]
+        plain = self.replace(overrides=())
+        parts += [f"{spell_format(plain.scheme(layer).weights)} {label}" for layer, label in _TABLES.items()]
+        parts += [f"{pattern} in {spell_format(weights)}" for pattern, weights in self.overrides]
+        parts += [f"{self.kv_cache} KV cache"] if self.kv_cache else []
+        parts += [f"then mixed to fit {self.max_mb:g} MB"] if self.max_mb else []
+        steps = {
+            "rotation": self.rotation,
+            "scaling": self.scaling,
+            "transform": self.transform,
+            "rounding": self.rounding,
+            "adapters": self.adapter,
+        }
+        methods = [f"{getattr(step, 'name', step.method)} {kind}" for kind, step in steps.items() if step]
+        methods += ["merged"] if self.adapter and self.adapter.merge else []
+        return "float" if self == Recipe() else f"{', '.join(parts)}; {', '.join(methods)}"
+
+
+def matches(pattern: str, layer: str) -> bool:
+    """A pattern matches any run of whole, dot-separated parts of a layer's name."""
+    return fnmatchcase(f".{layer}.", f"*.{pattern}.*")
+
+
+_INT4 = Recipe(weights=Int(4, group=32), activations=Int(8))
+_QUALCOMM = Recipe(weights=Int(8), activations=Static(16), rounding=HQQ(), rotation=QuaRot())
+PRESETS = {
+    "float": Recipe(),
+    "int8": Recipe(weights=Int(8), activations=Int(8)),
+    "fp8": Recipe(weights=FP8(), activations=FP8()),
+    "fp8-weight-only": Recipe(weights=FP8()),
+    "int4-rtn": _INT4,
+    "int4-hqq": _INT4.replace(rounding=HQQ()),
+    "int4-gptq": _INT4.replace(rounding=GPTQ()),
+    "int4-all": _INT4.replace(rounding=HQQ(), head=Int(4, group=32)),
+    "int4-weight-only": _INT4.replace(rounding=GPTQ(), activations=None),
+    "int4-server": Recipe(weights=Int(4, group=128), embedding=None, head=None, rounding=GPTQ()),
+    "spinquant": _INT4.replace(rounding=GPTQ(), rotation=SpinQuant()),
+    "qlora": _INT4.replace(rounding=GPTQ(), adapter=QLoRA()),
+    "auto": _INT4.replace(
+        rounding=GPTQ(refit=0.4, damping=0.02, loss_aware=True, windows=128), rotation=OnlineHadamard()
+    ),
+    "8a8w": _QUALCOMM.replace(activations=Static(8)),
+    "16a8w": _QUALCOMM,
+    "16a4w": _QUALCOMM.replace(weights=Int(4), rounding=GPTQ()),
+    "16a4w-block64": _QUALCOMM.replace(weights=Int(4, group=64, two_level=True), rounding=GPTQ()),
+}
+
+RecipeLike = Recipe | str | Path | Mapping[str, Any]
+
+
+def as_recipe(recipe: RecipeLike) -> Recipe:
+    """Accepts a recipe, a preset's name, a TOML file, a folder, or fields with a `preset` to start from."""
+    if isinstance(recipe, Recipe):
+        return recipe
+    if isinstance(recipe, Mapping):
+        fields = dict(recipe)
+        return _preset(str(fields.pop("preset", "float"))).replace(**fields)
+    path = Path(str(recipe)).expanduser()
+    if str(recipe) not in PRESETS and (path.suffix.lower() == ".toml" or path.is_file()):
+        return Recipe.load(path)
+    if str(recipe) not in PRESETS and (recipe == RELEASED or path.is_dir()):
+        return Recipe(checkpoint=RELEASED if recipe == RELEASED else str(path.resolve()))
+    return _preset(str(recipe))
+
+
+def within(recipe: RecipeLike, max_mb: float | None) -> RecipeLike:
+    """Gives a size limit to the preset "auto", and to no other recipe."""
+    fields = {"preset": recipe} if recipe == "auto" else recipe
+    return {"max_mb": max_mb, **fields} if isinstance(fields, Mapping) and fields.get("preset") == "auto" else recipe
+
+
+def _preset(name: str) -> Recipe:
+    if name not in PRESETS:
+        raise unknown("preset", name, PRESETS)
+    return PRESETS[name]

@@ -1,0 +1,133 @@
+"""One way to ask any stage for likelihoods and text. Answers are stored in rounds, so an interrupted task resumes."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from contextlib import closing
+from dataclasses import dataclass
+from functools import partial
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from workbench.base.errors import UserError
+from workbench.base.keys import digest, version_of
+from workbench.base.progress import track
+from workbench.base.store import Arrays, Store
+from workbench.measure.requests import Prompt, Request
+from workbench.model.checkpoint import Checkpoint
+from workbench.runtimes.launch import Runtime
+
+if TYPE_CHECKING:
+    from workbench.methods.layers import FloatLayers
+
+_PROMPTS_PER_ROUND = 64
+_HIDDEN_VALUES_PER_ROUND, _PROGRAM_TOKENS_PER_ROUND = 2**26, 2**15
+
+
+@dataclass
+class Engine(ABC):
+    """`key` stands for the stage's weights and arithmetic. Longer inputs than `context` lose their beginning."""
+
+    name: str
+    key: str
+    context: int
+    checkpoint: Checkpoint
+    store: Store
+
+    @property
+    @abstractmethod
+    def _tokens_per_round(self) -> int: ...
+
+    @abstractmethod
+    def _likelihoods(self, requests: list[Request]) -> Arrays: ...
+
+    @abstractmethod
+    def _generate(self, prompts: list[Prompt]) -> list[list[int]]: ...
+
+    def _key(self, *parts: object) -> str:
+        return digest(self.key, version_of(".steps.engines", ".steps.inference", ".measure"), parts)
+
+    def likelihoods(self, requests: list[Request]) -> Arrays:
+        """Each continuation's "logprob", and 1 in "greedy" where the stage would have written it."""
+        fitted = [self._fit(request) for request in requests]
+        order = sorted(range(len(fitted)), key=lambda index: fitted[index].inputs)  # shared beginnings come together
+        rounds = list(self._rounds([fitted[index] for index in order]))
+        found = [
+            self.store.arrays("likelihoods", self._key(each), partial(self._likelihoods, each))
+            for each in (track(rounds, self.name, "round") if len(rounds) > 1 else rounds)
+        ]
+        return {name: np.concatenate([each[name] for each in found])[np.argsort(order)] for name in found[0]}
+
+    def _fit(self, request: Request) -> Request:
+        room = self.context + 1 - len(request.continuation)
+        if room < 1 or not request.continuation:
+            raise UserError(
+                f"An answer has {len(request.continuation)} tokens. Each needs from 1 to the context, {self.context}."
+            )
+        return request._replace(context=request.context[-room:])
+
+    def _rounds(self, requests: list[Request]) -> Iterator[list[Request]]:
+        start, tokens = 0, 0
+        for index, request in enumerate(requests):
+            is_new = index == 0 or request.context != requests[index - 1].context
+            if tokens >= self._tokens_per_round and (is_new or len(request.context) == 1):
+                yield requests[start:index]
+                start, tokens = index, 0
+            tokens += len(request.continuation) + is_new * len(request.context)
+        yield requests[start:]
+
+    def generate(self, prompts: list[Prompt]) -> list[list[int]]:
+        """The new tokens after each prompt."""
+        for prompt in prompts:
+            if not (prompt.tokens and 0 < prompt.limit < self.context):
+                raise UserError(
+                    f"Cannot write {prompt.limit} tokens after {len(prompt.tokens)} in a context of {self.context}. "
+                    "Give a prompt that is not empty, and a larger context or a lower limit (lm-eval's max_gen_toks)."
+                )
+        fitted = [prompt._replace(tokens=prompt.tokens[prompt.limit - self.context :]) for prompt in prompts]
+        written = []
+        for start in range(0, len(fitted), _PROMPTS_PER_ROUND):
+            each = fitted[start : start + _PROMPTS_PER_ROUND]
+            key = self._key(each, self.checkpoint.tokenizer_key)
+            written += self.store.json("generations", key, partial(self._generate, each))
+        return written
+
+
+@dataclass
+class StageEngine(Engine):
+    layers: Callable[[], FloatLayers]
+
+    @property
+    def _tokens_per_round(self) -> int:
+        return _HIDDEN_VALUES_PER_ROUND // self.checkpoint.architecture.width
+
+    def _likelihoods(self, requests: list[Request]) -> Arrays:
+        from workbench.steps.inference import likelihoods
+
+        return likelihoods(self.layers(), requests, f"{self.name}: answering")
+
+    def _generate(self, prompts: list[Prompt]) -> list[list[int]]:
+        from workbench.steps.inference import generate
+
+        return generate(self.layers(), prompts, self.checkpoint.tokenizer.decode, f"{self.name}: writing")
+
+
+@dataclass
+class ProgramEngine(Engine):
+    runtime: Runtime
+
+    @property
+    def _tokens_per_round(self) -> int:
+        return _PROGRAM_TOKENS_PER_ROUND
+
+    def _likelihoods(self, requests: list[Request]) -> Arrays:
+        fed = [*{tuple(each.context) for each in requests}, *(each.continuation[:-1] for each in requests)]
+        description = f"{self.name}: answering{self.runtime.expected_time([*map(len, fed)], 0)}"
+        with closing(self.runtime.run("likelihoods", requests)) as answers:
+            logprob, greedy = np.array(list(track(answers, description, "choice", len(requests)))).T
+        return {"logprob": logprob, "greedy": greedy}
+
+    def _generate(self, prompts: list[Prompt]) -> list[list[int]]:
+        return self.runtime.generate(prompts, f"{self.name}: writing")

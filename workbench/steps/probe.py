@@ -1,0 +1,138 @@
+"""Measure, layer by layer, how one stage differs from another."""
+
+from functools import partial
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from workbench.base.progress import track
+from workbench.methods.calibration import Stream
+from workbench.methods.codes import round_activations
+from workbench.methods.importance import Watched, backpropagate
+from workbench.methods.layers import FloatLayers, Relayed
+from workbench.methods.static import StaticLayers
+from workbench.recipes.formats import Format
+from workbench.recipes.recipe import EMBEDDING, HEAD
+from workbench.steps.scoring import Reference, hidden_states, score_stage
+
+_RUN = 8  # tokens whose effects are summed before squaring, since an error that repeats adds up through attention
+
+
+def _relative_error(error: Tensor, wanted: Tensor) -> float:
+    """The root mean square over tokens of |error| / |wanted|, so that a few huge tokens do not hide the rest."""
+    ratios = error.square().sum(-1) / wanted.square().sum(-1).clamp(min=torch.finfo(torch.float32).tiny)
+    return float(ratios.mean().sqrt())
+
+
+class _Costed(Watched):
+    """Predicts the KL of swapping each layer, alone, for that of another stage. See `importance` for how."""
+
+    def __init__(
+        self,
+        carrier: FloatLayers,
+        before: FloatLayers,
+        after: FloatLayers,
+        roundings: dict[str, Format | None],
+        tokens: Tensor,
+    ) -> None:
+        super().__init__(carrier, tokens)
+        self.before, self.after, self.roundings = before, after, roundings
+        self.found = {name: np.zeros((4, len(tokens))) for name in self.by_token}
+
+    def observe(self, name: str, x: Tensor, output: Tensor) -> None:
+        output.register_hook(partial(self._cost, name, x.detach(), output.detach()))
+
+    @torch.no_grad()
+    def _cost(self, name: str, x: Tensor, output: Tensor, gradient: Tensor) -> None:
+        def run(layers: FloatLayers) -> Tensor:
+            return (layers.embedding(name) if name == EMBEDDING else layers.linear(name))(x)
+
+        def kl(error: Tensor) -> float:
+            effects = torch.linalg.vecdot(gradient, error).flatten()
+            return (
+                float(F.pad(effects, (0, -len(effects) % _RUN)).view(-1, _RUN).sum(1).square().sum()) / 2 / len(effects)
+            )
+
+        wanted = output if self.before is self.base else run(self.before)
+        error, of_inputs = run(self.after) - wanted, torch.zeros_like(wanted)
+        if format := self.roundings.get(name):
+            of_inputs = F.linear(round_activations(x, format) - x, self.base.weight(name))
+        elif isinstance(self.after, StaticLayers):
+            of_inputs = wanted + error - run(self.after.prepared)
+        self.found[name][:, self.window] = (
+            kl(error),
+            kl(error - of_inputs),
+            kl(of_inputs),
+            _relative_error(error, wanted),
+        )
+
+
+def predict_costs(
+    carrier: FloatLayers,
+    before: FloatLayers,
+    after: FloatLayers,
+    roundings: dict[str, Format | None],
+    tokens: np.ndarray,
+    checkpointing: bool,
+    description: str,
+) -> dict[str, np.ndarray]:
+    """Each layer's KL in all, of its weights and of its activations, and its output's relative error: [4, windows].
+
+    Gradients pass through `carrier`, which computes what `before` does. Only `after` rounds inputs as `roundings` say.
+    """
+    costed = _Costed(carrier, before, after, roundings, torch.from_numpy(tokens))
+    backpropagate(costed, checkpointing, description)
+    return costed.found
+
+
+class _Swapped(Relayed):
+    def __init__(self, base: FloatLayers, other: FloatLayers, layer: str) -> None:
+        super().__init__(base)
+        self.other, self.layer = other, layer
+
+    def module(self, kind: str, name: str) -> nn.Module:
+        return getattr(self.other if name == self.layer else self.base, kind)(name)
+
+
+def measure_costs(
+    before: FloatLayers, after: FloatLayers, layers: list[str], tokens: np.ndarray, description: str
+) -> dict[str, np.ndarray]:
+    """The KL by window of really swapping each of these layers, alone."""
+    reference, found = Reference(before, hidden_states(before, tokens, description)), {}
+    for layer in track(layers, description, "layer"):
+        swapped = _Swapped(before, after, layer)
+        hidden = reference.hidden if layer == HEAD else hidden_states(swapped, tokens, layer)
+        found[layer] = score_stage(swapped, hidden, reference, tokens, layer)["kl"].mean(1, dtype=np.float64)
+    return found
+
+
+@torch.no_grad()
+def follow_error(
+    before: FloatLayers, after: FloatLayers, tokens: np.ndarray, description: str
+) -> tuple[dict[str, dict[str, float]], dict[str, float]]:
+    """With every layer swapped: the error and the outliers at each layer's input, and the error after each block."""
+    first, second = streams = [Stream(each, each, torch.from_numpy(tokens)) for each in (before, after)]
+    inputs: dict[str, dict[str, float]] = {}
+    blocks = {}
+
+    def error() -> float:
+        wanted = torch.cat(first.inputs)
+        return _relative_error(torch.cat(second.inputs) - wanted, wanted)
+
+    def describe() -> dict[str, float]:
+        x = torch.cat(first.inputs)
+        sizes = x.square().mean((0, 1)).sqrt()
+        outlier = {"outlier_channel": int(sizes.argmax()), "outlier_ratio": float(sizes.max() / sizes.median())}
+        return {"input_error": error(), **outlier}
+
+    for block in track(before.architecture.blocks, description, "block"):
+        for stream in streams:
+            stream.enter(block)
+        while linears := (first.advance(), second.advance())[0]:
+            inputs |= dict.fromkeys((f"{block}.{linear}" for linear in linears), describe())
+        blocks[block] = error()
+    for stream in streams:
+        stream.enter_head()
+    return inputs | {HEAD: describe()}, blocks

@@ -1,0 +1,43 @@
+"""What it takes to get a study's figures again: the model's revision, data hashes, seeds, versions and hardware."""
+
+import os
+import platform
+from collections.abc import Mapping
+from importlib import metadata
+from importlib.util import find_spec
+from typing import Any
+
+from workbench.base import __version__
+from workbench.runtimes.launch import describe_host
+from workbench.steps.builder import Builder
+from workbench.steps.pipeline import Pipeline
+
+_LIBRARIES = ("torch", "torchao", "executorch", "transformers", "tokenizers", "datasets", "numpy", "scipy", "lm_eval")
+
+
+def versions(*libraries: str) -> dict[str, str | None]:
+    found = {name: metadata.version(name) if find_spec(name) else None for name in libraries}
+    return {"workbench": __version__, **found}
+
+
+def provenance(pipeline: Pipeline, models: Mapping[str, Builder]) -> dict[str, Any]:
+    """It holds no paths, since reports travel."""
+    checkpoint, texts = pipeline.checkpoint, pipeline.texts
+    pipeline.store.check_inputs()
+    data = {}
+    for role, text in texts.sources.items():
+        file = text.file(role)
+        data[role] = {"name": text.name(role), "sha256": file and pipeline.store.file_hash(file), "seed": text.seed}
+    data["evaluation"]["tokens_hash"] = texts.evaluation.key
+    hardware = {"host": describe_host(), "cores": os.cpu_count(), "device": pipeline.device}
+    hardware["OMP_NUM_THREADS"] = os.environ.get("OMP_NUM_THREADS")  # the order of float sums follows it
+    if pipeline.device != "cpu":
+        hardware["accelerator"] = describe_host(pipeline.device) if "cuda" in pipeline.device else None
+    return {
+        "model": {"name": checkpoint.label, "revision": checkpoint.revision, "weights_hash": checkpoint.weights_key}
+        | {"tokenizer_hash": checkpoint.tokenizer_key},
+        "data": data,
+        "recipes": {name: model.origin() | {"seeds": model.recipe.seeds} for name, model in models.items()},
+        "versions": {"python": platform.python_version(), **versions(*_LIBRARIES)},
+        "hardware": hardware,
+    }

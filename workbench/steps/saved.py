@@ -1,0 +1,148 @@
+"""A result in a folder of its own. Unlike the store, it outlives upgrades, and opens without being computed again."""
+
+from __future__ import annotations
+
+import json
+import shutil
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from workbench.base.errors import UserError
+from workbench.base.files import check_new_folder, new_folder
+from workbench.base.keys import digest
+from workbench.base.store import Store
+from workbench.base.values import read_json
+from workbench.data.windows import Trace
+from workbench.model.checkpoint import Checkpoint
+from workbench.model.plan import Plan
+from workbench.recipes.formats import parse_format, spell_format
+from workbench.recipes.recipe import EMBEDDING, HEAD, as_recipe
+from workbench.steps.basis import History
+from workbench.steps.builder import Builder
+from workbench.steps.texts import Texts
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from workbench.methods.storage import StoredCodes
+
+RECORD, FORMAT = "result.json", "quant-workbench result 1"
+_TENSORS = "tensors.safetensors"
+
+
+def check_savable(model: Builder, folder: Path) -> None:
+    plan = model.draft
+    if plan.released:
+        raise UserError(f"{model.name!r} is a released checkpoint, so its own folder already is the result.")
+    if plan.static:
+        raise UserError("Static ranges belong to one graph, and cannot be saved apart from it. Export the result.")
+    blocks = plan.shapes.keys() - {EMBEDDING, HEAD}
+    if plan.recipe.transform and not all(plan.schemes[layer].weights for layer in blocks):
+        raise UserError("Layers that were transformed and left in float cannot be saved. Quantize them, or export.")
+    check_new_folder(folder)
+
+
+def save_result(model: Builder, notes: list[str], folder: Path) -> None:
+    """Everything but the source model's own tensors. It appears whole or not at all."""
+    from workbench.methods.storage import save_tensors
+
+    plan, codes = model.plan, model.codes()
+    sources = {f"codes/{index}": codes.folder(part) for index, part in enumerate(plan.architecture.parts)}
+    sources |= {"rotations": model.rotations()} if plan.rotations else {}
+    sources |= {"scales": model.scales()} if plan.recipe.scaling else {}
+    with new_folder(folder) as staging:
+        for name in [*sources, "adapters"]:
+            (staging / name).mkdir(parents=True)
+        for name, source in sources.items():
+            shutil.copyfile(source / _TENSORS, staging / name / _TENSORS)
+        save_tensors(model.adapters(), staging / "adapters")
+        record = {
+            "format": FORMAT,
+            "name": model.name,
+            "model": model.checkpoint.label,
+            "revision": model.checkpoint.revision,
+            **model.origin(),
+            "calibration": model.calibrated_on()[0],
+            "chosen": {layer: spell_format(each) for layer, each in (plan.chosen or {}).items()},
+            "ranks": plan.ranks,
+            "notes": notes,
+            "histories": model.histories(),
+            "sensitivity": model.sensitivity() if plan.recipe.max_mb else None,
+            "traces": model.traces(),
+            "files": {name: model.store.file_hash(staging / name / _TENSORS) for name in [*sources, "adapters"]},
+        }
+        (staging / RECORD).write_text(json.dumps(record))
+
+
+def read_record(folder: Path) -> dict[str, Any]:
+    record = read_json(folder / RECORD, "Use a folder that `save` wrote")
+    if record.get("format") != FORMAT:
+        raise UserError(f"{folder / RECORD} is not ours, or is from a later release. Use a folder that `save` wrote.")
+    return record
+
+
+class SavedBuilder(Builder):
+    """Takes each step's outcome from the folder."""
+
+    def __init__(
+        self, name: str, folder: Path, checkpoint: Checkpoint, texts: Texts, store: Store, device: str
+    ) -> None:
+        self.folder, self.record = folder, (record := read_record(folder))
+        if record["weights_hash"] != checkpoint.weights_key:
+            revision = f" at revision {record['revision']}" if record["revision"] else ""
+            raise UserError(
+                f"{folder} was made from {record['model']}{revision}, and this study has other weights. "
+                "Study that model."
+            )
+        for entry, wanted in record["files"].items():
+            if not (file := folder / entry / _TENSORS).is_file() or store.file_hash(file) != wanted:
+                raise UserError(f"{file} is missing or damaged. Copy the folder again.")
+        chosen = {layer: format for layer, each in record["chosen"].items() if (format := parse_format(each))}
+        plan = Plan(as_recipe(record["recipe"]), checkpoint.architecture, chosen, ranks=record["ranks"])
+        super().__init__(name, plan, checkpoint, texts, store, device)
+        self._plan = plan
+
+    def _own_inputs(self) -> list[Path]:
+        return [self.folder / RECORD, *(self.folder / entry / _TENSORS for entry in self.record["files"])]
+
+    @property
+    def key(self) -> str:
+        return self._key("saved", self.record["files"], self.record["recipe"], self.plan.describe())
+
+    def basis_key(self) -> str:
+        return digest(self.key, "basis")
+
+    def rotations(self) -> Path:
+        return self.folder / "rotations"
+
+    def scales(self) -> Path:
+        return self.folder / "scales"
+
+    def codes(self) -> StoredCodes:
+        from workbench.methods.storage import SavedCodes
+
+        return SavedCodes(self.plan, self.store, self.key, self.device, self.folder / "codes")
+
+    def adapters(self, device: str = "cpu") -> dict[str, Tensor]:
+        from workbench.methods.storage import load_tensors
+
+        return load_tensors(self.folder / "adapters", device)
+
+    def adapter_inputs_key(self) -> str | None:
+        return self.record["adapters_hash"]
+
+    def histories(self) -> dict[str, History]:
+        return dict(self.record["histories"])
+
+    def sensitivity(self) -> dict[str, dict[str, float]]:
+        return dict(self.record["sensitivity"])
+
+    def traces(self) -> list[tuple[str, Trace]]:
+        return [(role, Trace(*trace)) for role, trace in self.record["traces"]]
+
+    def check_text(self) -> None:
+        self.store.check_inputs()
+        self.texts.check(self.plan, self.traces())
+
+    def calibrated_on(self) -> tuple[str | None, str | None]:
+        return self.record["calibration"], self.record["calibration_hash"]

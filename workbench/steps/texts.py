@@ -1,0 +1,152 @@
+"""A study's text: what calibrates, what trains and validates, what scores, and that the last is kept apart."""
+
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from workbench.base.errors import UserError
+from workbench.base.store import Store
+from workbench.data.examples import read_examples
+from workbench.data.text import BUILTIN, Role, Text
+from workbench.data.windows import DEFAULT_LENGTH, DEFAULT_WINDOWS, Share, Trace, WindowReader, Windows
+from workbench.model.checkpoint import Checkpoint
+from workbench.model.plan import Plan
+from workbench.recipes.options import GPTQ, QLoRA, SpinQuant
+
+_MOST_OVERLAP = 0.25  # templates and boilerplate repeat, so some overlap is natural
+_VALIDATION_WINDOWS, _RANGE_WINDOWS = 4, 8
+
+
+class Texts:
+    def __init__(self, checkpoint: Checkpoint, calibration: Text, evaluation: Text, store: Store) -> None:
+        self.checkpoint = checkpoint
+        self.sources: dict[Role, Text] = {"calibration": calibration, "evaluation": evaluation}
+        self._reader = WindowReader(
+            store, lambda: checkpoint.tokenizer, checkpoint.tokenizer_key, checkpoint.architecture.max_context
+        )
+        self._calibrations: dict[Text, Windows] = {}
+        self._checked: set[Plan] = set()
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Or each of Ray's jobs would carry every recipe's plan."""
+        return vars(self) | {"_checked": set()}
+
+    @cached_property
+    def evaluation(self) -> Windows:
+        return self._read(self.sources["evaluation"], "evaluation", "last quarter")
+
+    def long_evaluation(self, windows: int, length: int) -> Windows:
+        """The evaluation text in windows of `length` tokens, or as long as the text allows."""
+        usual = self.evaluation.tokens.shape[1]
+        while True:
+            try:
+                text = self.sources["evaluation"].replace(windows=windows, length=length)
+                return self._read(text, "evaluation", "last quarter")
+            except UserError:
+                if length <= usual:
+                    raise
+                length = max(length // 2, usual)
+
+    def calibration(self, windows: int | None = None, seed: int | None = None) -> Windows:
+        """As many windows as the study's text says, or else as a method asks for."""
+        text = self.sources["calibration"]
+        count = text.windows or max(2, windows or DEFAULT_WINDOWS["calibration"])
+        text = text.replace(windows=count, seed=text.seed if seed is None else seed)
+        if text not in self._calibrations:
+            self._calibrations[text] = self._read(text, "calibration", "first three quarters")
+        return self._calibrations[text]
+
+    def for_rounding(self, plan: Plan) -> Windows:
+        """What GPTQ, channel scaling, sensitivity and merging read."""
+        rounding = plan.recipe.rounding
+        return self.calibration(rounding.windows, rounding.seed) if isinstance(rounding, GPTQ) else self.calibration()
+
+    def for_ranges(self) -> Windows:
+        return self.calibration(_RANGE_WINDOWS)
+
+    def for_distillation(self, plan: Plan, options: SpinQuant | QLoRA) -> tuple[Windows, Windows]:
+        """Windows to train on and to validate on. Only the built-in corpus has a split for the second."""
+        text, training = self.sources["calibration"], self.calibration(_windows_in(options))
+        if text.source == BUILTIN and not text.split:
+            return training, self._read(
+                text.replace(split="validation", windows=_VALIDATION_WINDOWS), "calibration", "all"
+            )
+        # Hold out what GPTQ has not seen, if the text is long enough, since the rest would flatter the start.
+        rounded_on, trained_on = ({*map(bytes, each.tokens)} for each in (self.for_rounding(plan), training))
+        wider = text.replace(windows=len(rounded_on) + len(trained_on) + _VALIDATION_WINDOWS)
+        pool = self._read(wider, "calibration", "first three quarters").tokens
+        ranked = sorted(pool, key=lambda window: (bytes(window) in rounded_on, bytes(window) in trained_on))
+        held_out = np.array(ranked[: min(_VALIDATION_WINDOWS, max(1, len(pool) // 4))])
+        kept = [window for window in training.tokens if not (window == held_out).all(1).any()]
+        if not kept:
+            raise UserError(f"{training.name} repeats itself, which leaves nothing to train on. Give more varied text.")
+        return Windows(training.name, np.array(kept)), Windows(training.name, held_out)
+
+    def examples(self, options: QLoRA) -> dict[str, Any]:
+        assert options.data
+        text = Text(options.data, column=options.column)
+        return read_examples(self._reader, text, _windows_in(options) * DEFAULT_LENGTH)
+
+    def seen_by(self, plan: Plan) -> list[Windows]:
+        """The calibration text that a plan reads, the largest reading first."""
+        recipe, seen = plan.recipe, []
+        if recipe.rounds_on_text or recipe.scaling or recipe.max_mb or plan.merges:
+            seen.append(self.for_rounding(plan))
+        if plan.static:
+            seen.append(self.for_ranges())
+        if plan.learns_rotation and isinstance(recipe.rotation, SpinQuant):
+            seen += self.for_distillation(plan, recipe.rotation)
+        if isinstance(recipe.adapter, QLoRA) and not recipe.adapter.data:
+            seen += self.for_distillation(plan, recipe.adapter)
+        return sorted(seen, key=lambda windows: -len(windows.tokens))
+
+    def traces(self, plan: Plan) -> list[tuple[str, Trace]]:
+        """Of all the text that a plan learns from, each with its role."""
+        longest, adapter = self.evaluation.tokens.shape[1], plan.recipe.adapter
+        traces = [("calibration", Trace.of(windows.tokens, longest)) for windows in self.seen_by(plan)]
+        if isinstance(adapter, QLoRA) and adapter.data:
+            examples = self.examples(adapter)
+            tokens = [token for each in examples["training"] + examples["validation"] for token in each["tokens"]]
+            self.checkpoint.check_vocabulary(max(tokens))
+            traces.append(("training", Trace.of(np.array([tokens]), longest)))
+        return traces
+
+    def check(self, plan: Plan, traces: list[tuple[str, Trace]] | None = None) -> None:
+        """Read all the text that scoring this plan needs, so that bad text is refused before any compute.
+
+        A saved result brings the `traces` of what it learned from.
+        """
+        if plan in self._checked:
+            return
+        evaluation = self.evaluation
+        shares = [
+            (trace.share_of(evaluation), role) for role, trace in (self.traces(plan) if traces is None else traces)
+        ]
+        if traces is None and plan.data and self._is_same(Text(plan.data), self.sources["evaluation"]):
+            shares.insert(0, (1.0, "training"))
+        for share, role in shares:
+            if share > _MOST_OVERLAP:
+                raise UserError(
+                    f"{share:.0%} of the evaluation text ({evaluation.name}) is also {role} text, "
+                    "which would flatter the recipes that learn from it. Evaluate on other text."
+                )
+        self._checked.add(plan)
+
+    def _is_same(self, learned: Text, scored: Text) -> bool:
+        files = learned.file("calibration"), scored.file("evaluation")
+        if files[0] and files[1]:
+            return files[0].samefile(files[1])
+        if (learned.source, learned.subset) != (scored.source, scored.subset):
+            return False
+        return self._reader.read(learned, "calibration").name == self._reader.read(scored, "evaluation").name
+
+    def _read(self, text: Text, role: Role, share: Share) -> Windows:
+        """One text in both roles is divided between them."""
+        windows = self._reader.read(text, role, share if self._is_same(*self.sources.values()) else "all")
+        self.checkpoint.check_vocabulary(windows.tokens.max())
+        return windows
+
+
+def _windows_in(options: SpinQuant | QLoRA) -> int:
+    return options.windows if isinstance(options, SpinQuant) else max(options.steps, options.qat_steps) * options.batch
