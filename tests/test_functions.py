@@ -99,6 +99,10 @@ def test_an_edited_module_of_the_users_is_not_stale(study, tmp_path, monkeypatch
     assert wb.Recipe(transform=lambda weight: module.shrink(weight)) != first
     with pytest.raises(wb.UserError, match="imports my_methods in its body"):
         typed("def f(w):\n import my_methods")
+    (tmp_path / "without_init").mkdir()
+    importlib.invalidate_caches()
+    with pytest.raises(wb.UserError, match="imports without_init in its body"):
+        typed("def f(w):\n from without_init.helper import f")
     assert kl(study, first).mean() < 1e-6 < 0.01 < kl(study, second).mean()
 
 

@@ -176,6 +176,8 @@ def test_refusals(study, llama, questions):
         study.add("int8")[0].tasks(questions, stages=["device"])
     with pytest.raises(wb.UserError, match="runs code that the model writes"):
         study.tasks(f"lm-eval:{task_files.definition(questions, 'hellaswag', unsafe_code=True)}")
+    with pytest.raises(wb.UserError, match="would run code from the hub"):
+        study.tasks(f"lm-eval:{task_files.definition(questions, 'hellaswag', metric_list=[{'metric': 'rouge2'}])}")
     with pytest.raises(wb.UserError, match="Cannot run"):
         study.tasks(wb.Task(f"lm-eval:{task_files.definition(questions, 'hellaswag')}", shots=99))
     passages = task_files.write(task_files.items("lambada", 50), questions)

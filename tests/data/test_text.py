@@ -77,6 +77,7 @@ def test_every_way_of_saving_gives_the_same_tokens(plain, tmp_path, name):
                 for role, text in [("user", "q\n\nd"), ("assistant", "a")]
             ]
         },
+        {"prompt": "q\n\nd", "completion": [{"role": "assistant", "content": "a"}]},
         {"instruction": "q", "input": "d", "output": "a"},
         {"Prompt": "q\n\nd", "Completion": "a"},
     ],
@@ -94,6 +95,8 @@ def test_chats_take_the_models_template(row):
         ("broken.jsonl", b'{"text": "a"}\n{"text": \n', "Cannot read"),
         ("columns.csv", b"title,body\na,b\n", "'title', 'body'"),
         ("numbers.jsonl", b'{"text": 5}\n', "neither text nor a chat"),
+        ("tools.jsonl", b'{"messages": [{"role": "assistant", "content": null, "tool_calls": [1]}]}', "tool calls"),
+        ("nested.jsonl", b'{"question": "q", "answer": {"text": "a"}}', "as a structure"),
         ("slides.pptx", b"x", "Cannot tell the format"),
     ],
 )
@@ -107,6 +110,14 @@ def test_bad_files_are_refused_with_the_cause(tmp_path, name, content, message):
 def test_unknown_sources(source, message):
     with pytest.raises(wb.UserError, match=message):
         read(source)
+
+
+@pytest.mark.parametrize("reader", [read, wb.read_logs, wb.Recipe.load, lambda file: wb.Task(file).parts()])
+def test_a_file_past_the_limit_is_refused_unread(tmp_path, reader):
+    with (file := tmp_path / "huge.txt").open("wb") as sparse:
+        sparse.truncate(2001 * 10**6)
+    with pytest.raises(wb.UserError, match="2,001 MB, and the limit"):
+        reader(file)
 
 
 def test_hub_data_sets_from_a_folder_in_the_hubs_layout(plain, tmp_path, monkeypatch):

@@ -4,6 +4,7 @@ import peft
 import pytest
 import torch
 import transformers
+from safetensors.torch import load_file, save_file
 
 import workbench as wb
 from tests import tiny
@@ -163,6 +164,17 @@ def test_adapters_that_we_would_misread_are_refused(study, tmp_path, options, me
     save_peft(tmp_path, **options)
     with pytest.raises(wb.UserError, match=message):
         study.add({"loaded": RTN.replace(adapter=wb.PEFT(tmp_path))})
+
+
+def test_adapters_of_a_multimodal_model_load_and_ones_saved_again_are_not_stale(study, tmp_path):
+    oracle, tokens = save_peft(tmp_path), tiny.random_tokens(2, 30)
+    tensors = load_file(file := tmp_path / "adapter_model.safetensors")
+    save_file({name.replace(".layers", ".language_model.layers"): each for name, each in tensors.items()}, file)
+    (result,) = study.add({"loaded": wb.Recipe(adapter=wb.PEFT(tmp_path))})
+    torch.testing.assert_close(result.module()(tokens), oracle(tokens).logits, atol=1e-4, rtol=0)
+    save_peft(tmp_path, r=8)
+    with pytest.raises(wb.UserError, match="changed after"):
+        result.scores()
 
 
 def test_nf4_is_torchaos_with_double_quantization():

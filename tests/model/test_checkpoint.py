@@ -1,5 +1,9 @@
 import json
 import shutil
+import subprocess
+import sys
+import threading
+from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
 import torch
@@ -89,3 +93,30 @@ def test_head_trained_apart_wins_over_a_config_that_says_tied(copy):
     result = wb.Study(copy).add("int8")[0]
     assert not result.plan.shares_head
     torch.testing.assert_close(result.module("float")(tokens), oracle(tokens).logits, atol=1e-4, rtol=0)
+
+
+def test_weights_that_were_cut_short_are_named(copy):
+    (file := copy / "model.safetensors").write_bytes(file.read_bytes()[:-100])
+    with pytest.raises(wb.UserError, match="cut short"):
+        wb.Study(copy)
+
+
+@pytest.mark.parametrize(
+    ("code", "cause"), [("GatedRepo", "is gated"), ("RepoNotFound", "has no such model"), (None, "cannot be reached")]
+)
+def test_the_hubs_refusals_are_told_apart_and_never_show_the_token(tmp_path, code, cause):
+    class Hub(BaseHTTPRequestHandler):
+        def do_HEAD(self):
+            self.send_response(403 if code == "GatedRepo" else 404)
+            self.send_header("X-Error-Code", code)
+            self.end_headers()
+
+    with HTTPServer(("127.0.0.1", 0), Hub) as hub:
+        threading.Thread(target=hub.serve_forever if code else hub.server_close, daemon=True).start()
+        settings = {"HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}", "HOME": str(tmp_path), "NO_PROXY": "*"}
+        command = [sys.executable, "-m", "workbench", "compare", "owner/name", "--recipe", "int8"]
+        done = subprocess.run(command, env=settings | {"HF_TOKEN": "hf_secret"}, capture_output=True, text=True)
+        if code:
+            hub.shutdown()
+    assert (done.returncode, len(done.stderr.splitlines()), "hf_secret" in done.stderr) == (2, 1, False)
+    assert cause in done.stderr

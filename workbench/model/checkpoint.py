@@ -36,6 +36,13 @@ TOKENIZER_FILES = (
 CONFIG, _GENERATION = "config.json", "generation_config.json"
 _INDEX = "model.safetensors.index.json"
 _WEIGHT_FILES = ("model.safetensors", "model-*.safetensors", _INDEX)
+_NO_HUB = "the Hugging Face hub cannot be reached. Check the connection, or give a local copy."
+_HUB_ERRORS = {
+    "GatedRepoError": "on the hub it is gated. Accept its licence there, and run `hf auth login`.",
+    "RepositoryNotFoundError": "the hub has no such model. Check the name, or for a private one run `hf auth login`.",
+    "RemoteEntryNotFoundError": "on the hub it has no config.json. If it is in Meta's layout, download it first.",
+    "HfHubHTTPError": "the hub did not provide it. Check the name and your access, or give a local copy.",
+}
 _FLOAT_BITS = {"F32": 32, "F16": 16, "BF16": 16}
 _NOT_TEXT_WEIGHTS = re.compile(r"vision_tower|multi_modal_projector|rotary_emb\.inv_freq")
 
@@ -236,8 +243,6 @@ def _download(repository: str, *files: str, revision: str | None = None) -> Path
     except UserError:
         raise
     except Exception as error:  # the hub's client passes on its HTTP library's own kinds
-        raise UserError(
-            f"{repository!r} is not a folder, and the Hugging Face hub did not provide it ({type(error).__name__}). "
-            "Check the name and the connection. For a gated model, accept its licence and run `hf auth login`. "
-            "For one in Meta's own layout, download it and give its folder."
-        ) from None
+        kinds = {kind.__name__ for each in (error, error.__cause__) for kind in type(each).__mro__}
+        cause = next((words for kind, words in _HUB_ERRORS.items() if kind in kinds), _NO_HUB)
+        raise UserError(f"{repository!r} is not a folder, and {cause} ({type(error).__name__})") from None
