@@ -19,7 +19,7 @@ def endless():
 
 
 def test_an_abort_becomes_an_error_and_chatter_stays_out(capfd):
-    items = stream("tests.test_isolation:chatty_then_abort")
+    items = stream("tests.base.test_isolation:chatty_then_abort")
     assert next(items) == "first"
     with pytest.raises(NativeError, match="native chatter"):
         next(items)
@@ -27,7 +27,7 @@ def test_an_abort_becomes_an_error_and_chatter_stays_out(capfd):
 
 
 def test_an_interrupt_leaves_no_process():
-    items = stream("tests.test_isolation:endless")
+    items = stream("tests.base.test_isolation:endless")
     child = next(items)
     with pytest.raises(KeyboardInterrupt):
         items.throw(KeyboardInterrupt)

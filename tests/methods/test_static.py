@@ -93,7 +93,7 @@ def test_recipes_that_cannot_be_static(study, fields, message):
 
 
 def test_a_converted_block_is_freed_once_later_ones_are_built(one_block):
-    layers = one_block.add("16a8w")[0]._model.layers("convert")
+    layers = wb.Study(one_block).add("16a8w")[0]._model.layers("convert")
     first, _ = (weakref.ref(layers.part("model.layers.0").graph) for _ in range(2))
     gc.collect()
     assert first() is None

@@ -79,9 +79,9 @@ def test_nan_weights_are_named(copy):
 
 
 def test_changed_weights_never_give_stored_results(copy):
-    opened = wb.Study(copy).run("int8")
+    before = (opened := wb.Study(copy).run("int8"))["int8"].row()["kl"]
     edit_weights(copy, lambda tensors: tensors["model.norm.weight"].mul_(2))
-    assert wb.Study(copy).run("int8")["int8"].row()["kl"] > 2 * opened["int8"].row()["kl"]
+    assert wb.Study(copy).run("int8")["int8"].row()["kl"] > 2 * before
     with pytest.raises(wb.UserError, match="changed after"):
         opened.run({"new": wb.Recipe(weights=wb.Int(7))})
 

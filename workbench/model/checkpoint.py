@@ -228,7 +228,7 @@ def _read_release(path: Path) -> Released | None:
 def _download(repository: str, *files: str, revision: str | None = None) -> Path:
     if not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", repository) or Path(repository).exists():
         raise UserError(f"{repository!r} is not a folder. Give a model's folder, or a hub id such as 'owner/name'.")
-    from huggingface_hub import constants, hf_hub_download, snapshot_download
+    import huggingface_hub as hub
     from huggingface_hub.utils.tqdm import tqdm
 
     class IfSlow(tqdm):
@@ -236,10 +236,13 @@ def _download(repository: str, *files: str, revision: str | None = None) -> Path
             super().__init__(*arguments, **options | {"delay": 1, "leave": False})
 
     try:
-        with naming_a_full_disk(Path(constants.HF_HUB_CACHE)):
+        with naming_a_full_disk(Path(hub.constants.HF_HUB_CACHE)):
             if revision is None:
-                return Path(hf_hub_download(repository, *files)).parent
-            return Path(snapshot_download(repository, revision=revision, allow_patterns=[*files], tqdm_class=IfSlow))
+                if not hub.try_to_load_from_cache(repository, CONFIG):  # a download would retry for half a minute
+                    hub.get_hf_file_metadata(hub.hf_hub_url(repository, CONFIG))
+                return Path(hub.hf_hub_download(repository, *files)).parent
+            folder = hub.snapshot_download(repository, revision=revision, allow_patterns=[*files], tqdm_class=IfSlow)
+            return Path(folder)
     except UserError:
         raise
     except Exception as error:  # the hub's client passes on its HTTP library's own kinds
