@@ -68,7 +68,7 @@ def forked(job, *, die_at_write=None, largest_file=None):
 
         def count(event, _):
             writes.extend([event] * (event in WRITES))
-            if len(writes) == die_at_write:
+            if event in WRITES and len(writes) == die_at_write:
                 os.kill(os.getpid(), signal.SIGKILL)
 
         sys.addaudithook(count)
