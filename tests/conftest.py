@@ -42,6 +42,13 @@ def one_block(tmp_path_factory):
     return tiny.save(model, tmp_path_factory.mktemp("models") / "one-block")
 
 
+@pytest.fixture(scope="session")
+def wide(tmp_path_factory):
+    """Of widths that every preset's groups divide."""
+    model = tiny.make_model(num_hidden_layers=1, hidden_size=128, intermediate_size=128)
+    return tiny.save(model, tmp_path_factory.mktemp("models") / "wide")
+
+
 @pytest.fixture
 def study(llama):
     return wb.Study(llama)

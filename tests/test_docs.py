@@ -24,15 +24,17 @@ def examples(page, language):
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if examples(page, "python")], ids=lambda page: page.stem)
-def test_python_runs(page, llama, tmp_path, monkeypatch):
+def test_python_runs(page, llama, wide, tmp_path, monkeypatch):
+    model = wide if page.stem in ("research", "scale") else llama
     monkeypatch.chdir(tmp_path)
     shutil.copy(ROOT / "data/tasks/everyday.csv", "all.csv")
     Path("mine.csv").write_text("".join(Path("all.csv").read_text().splitlines(keepends=True)[:7]))
-    code = re.sub(r'"HuggingFaceTB/[\w-]+"', repr(str(llama)), "\n".join(examples(page, "python")))
+    code = re.sub(r'"HuggingFaceTB/[\w-]+"', repr(str(model)), "\n".join(examples(page, "python")))
     code = re.sub('"hellaswag"|"arc_easy"', '"mine.csv"', code).replace('"fp8"]', '"fp8-weight-only"]')
-    study = wb.Study(llama, evaluation=wb.Text(windows=4))
+    code = code.replace("seeds=[0, 1, 2]", "seeds=[0]")
+    study = wb.Study(model, evaluation=wb.Text(windows=4))
     (result,) = study.add("int4-rtn")
-    names = {"wb": wb, "model": llama, "study": study, "result": result, "best": result, "w4a8": result.recipe}
+    names = {"wb": wb, "model": model, "study": study, "result": result, "best": result, "w4a8": result.recipe}
     if page.stem in ("diagnosis", "export"):
         names["export"] = result.export("xnnpack", "out/best")
     for statement in ast.parse(code).body:

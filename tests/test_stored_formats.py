@@ -39,7 +39,8 @@ def test_a_recipe_a_saved_result_an_export_and_a_baseline_open(stored, monkeypat
     figures = json.loads((stored / "figures.json").read_text())
     result = wb.Study(stored / "model", **options(stored)).load(stored / "saved")
     assert wb.Recipe.load(stored / "recipe.toml") == result.recipe
-    assert result.row() == pytest.approx(figures["row"], rel=0.02)
+    close = {name: pytest.approx(each, rel=0.02) for name, each in figures["row"].items() if isinstance(each, float)}
+    assert result.row() == figures["row"] | close
     assert result.parity(wb.Export(stored / "export")).rows[-1]["kl"] == pytest.approx(figures["row"]["kl"], rel=0.05)
 
     compared = {"baseline": stored / "baseline.json", "speed_tolerance": 0.99, "context": 64, "prefill": 16}

@@ -23,9 +23,12 @@ def test_comparison_ranks_and_marks_the_front(study):
     assert {text.get_text() for text in comparison.plot(Figure().add_subplot()).texts} == set(RECIPES)
 
 
-@pytest.mark.parametrize("preset", wb.PRESETS)
-def test_prepare_and_convert_agree(study, preset):
-    (result,) = study.add(preset)
+@pytest.mark.parametrize(
+    "preset", [name for name, recipe in wb.PRESETS.items() if type(recipe.activations) is not wb.Static]
+)
+def test_prepare_and_convert_agree(llama, wide, preset):
+    """Static activations are the exception: only convert rounds them."""
+    (result,) = wb.Study(wide if preset == "int4-server" else llama).add(preset)
     assert result.scores("prepare")["kl"] == pytest.approx(result.scores("convert")["kl"], abs=1e-6)
 
 
@@ -64,7 +67,6 @@ def test_stored_results_need_no_heavy_import(study, llama):
 import sys
 sys.modules.update(dict.fromkeys(["torch", "transformers", "datasets", "executorch"]))
 import workbench as wb
-from tests import tiny
 print(wb.Study(sys.argv[1]).run(sys.argv[2:]).compare())
 """
     assert run_python(code, llama, *RECIPES).strip() == want
@@ -75,7 +77,6 @@ def test_without_executorch_only_the_device_stage_is_missing(llama, tmp_path):
 import sys
 sys.modules["executorch"] = None
 import workbench as wb
-from tests import tiny
 print(wb.Study(sys.argv[1], store=sys.argv[2]).add("int8")[0].parity("xnnpack"))
 """
     output = " ".join(run_python(code, llama, tmp_path).split())

@@ -123,9 +123,9 @@ def test_shared_beginnings_change_nothing(study, monkeypatch):
         logprobs = model(torch.tensor([request.inputs])).logits[0, len(request.context) - 1 :].log_softmax(-1)
         want.append(float(logprobs.gather(1, torch.tensor(request.continuation)[:, None]).sum()))
     (result,) = study.add("float")
-    folder = result.export("xnnpack", **LENGTHS).folder
+    runtime = result.export("xnnpack", **LENGTHS)._runtime
     for stage in ("float", "device"):
-        got = study._pipeline.engine(result._model, stage, folder).likelihoods(requests)["logprob"]
+        got = study._pipeline.engine(result._model, stage, runtime).likelihoods(requests)["logprob"]
         np.testing.assert_allclose(got, want, atol=1e-3)
 
 

@@ -3,7 +3,7 @@
 import random
 import re
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, redirect_stdout
+from contextlib import contextmanager, redirect_stdout
 from dataclasses import replace
 from io import StringIO
 from typing import Any
@@ -113,8 +113,6 @@ class HarnessExam:
                 raise UserError(f"{hint} `lm-eval ls tasks` lists them.")
             try:
                 self.loaded = manager.load(str(name or file))
-            except UserError:
-                raise
             except Exception as error:  # whatever its YAML, the task's own code, datasets or the network raised
                 raise UserError(
                     f"Cannot load {self.source}: {first_line(error)}. Check its metrics and its data."
@@ -177,16 +175,19 @@ def _outcomes(name: str, task: Any, samples: list[Row], figures: Row, facts: Row
                 )
 
 
-def _no_hub_metrics() -> AbstractContextManager[object]:
+@contextmanager
+def _no_hub_metrics() -> Iterator[None]:
     """Some tasks, and any metric that lm-eval does not know, would download a script and run it."""
-
-    def refuse(name: str, *_: Any, **__: Any) -> None:
-        raise UserError(
-            f"The metric {name!r} is not one of lm-eval's own, and would run code from the hub. "
-            "Check its name. To allow it, pass result.lm() to lm_eval.simple_evaluate."
-        )
-
-    return patch("evaluate.load", refuse)
+    with patch("evaluate.load", side_effect=PermissionError) as load:
+        try:
+            yield
+        finally:  # lm-eval swallows the error, and fails later for another reason
+            if load.called:
+                name = next(iter([*load.call_args.args, *load.call_args.kwargs.values()]))
+                raise UserError(
+                    f"The metric {name!r} is not one of lm-eval's own, and would run code from the hub. "
+                    "Check its name. To allow it, pass result.lm() to lm_eval.simple_evaluate."
+                ) from None
 
 
 @contextmanager
