@@ -47,3 +47,14 @@ def test_a_recipe_a_saved_result_an_export_and_a_baseline_open(stored, monkeypat
     monkeypatch.chdir(stored)
     (row,) = wb.bench("model", {"mine": stored / "saved"}, **compared, **options(stored)).rows
     assert row["baseline_kl"] == pytest.approx(row["kl"], rel=0.02)
+
+
+@pytest.mark.parametrize(("file", "field"), [("export/manifest.json", "context"), ("saved/result.json", "ranks")])
+@pytest.mark.parametrize("value", [{}, "many"])
+def test_an_edited_record_is_refused_by_the_fields_name(stored, file, field, value):
+    record = json.loads((stored / file).read_text())
+    del record[field]
+    (stored / file).write_text(json.dumps(record | ({field: value} if value else {})))
+    opens = wb.Export if field == "context" else wb.Study(stored / "model").load
+    with pytest.raises(wb.UserError, match=f"no usable '{field}'"):
+        opens((stored / file).parent)

@@ -12,7 +12,7 @@ from typing import Any
 from workbench.analysis import regression
 from workbench.api.study import Recipes, Study, by_name, check_names
 from workbench.base.errors import UserError, describe_failure, first_line
-from workbench.base.files import MAX_SETTINGS_MB, check_size, replace_files
+from workbench.base.files import MAX_SETTINGS_MB, check_size, check_writable, replace_files
 from workbench.base.values import Row, to_json
 from workbench.data.text import BUILTIN, TextLike, as_text
 from workbench.display.bench import Bench
@@ -142,6 +142,7 @@ def _records_file(out: Path) -> Path:
 
 
 def _check_out(out: Path, baseline: str | Path | None) -> Path:
+    check_writable(out.parent)
     if baseline and out.resolve() == Path(baseline).expanduser().resolve():
         raise UserError(f"Writing to {out} would replace the baseline, even with a regression. Write to another file.")
     if out.exists():

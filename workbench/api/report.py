@@ -10,7 +10,7 @@ from typing import Any
 from workbench.api.study import Study
 from workbench.api.studyfile import StudyFile
 from workbench.base.errors import UserError
-from workbench.base.files import replace_files
+from workbench.base.files import check_writable, replace_files
 from workbench.base.values import Row, to_json
 
 FORMAT = "quant-workbench report 1"
@@ -51,6 +51,7 @@ def write_report(path: Path, out: Path, store: Path | None = None) -> Study:
 def _check_out(out: Path) -> None:
     if out.suffix.lower() not in (".html", ".htm") or out.is_dir():
         raise UserError(f"A report is an HTML file, and {out} is not. Give a name such as report.html.")
+    check_writable(out.parent)
     try:
         is_earlier_report = json.loads(out.with_suffix(".json").read_bytes())["format"] == FORMAT
     except (OSError, ValueError, KeyError, TypeError):

@@ -50,6 +50,8 @@ class ServingPlan:
             raise UserError("There is no `vllm` on the PATH. Install it on a machine with a GPU, or use transformers.")
         self.engine = ("vllm" if shutil.which("vllm") else "transformers") if engine == "auto" else engine
         files, sizes = _listed(tests), (batch_sizes, rates, input_tokens, output_tokens, prompts, rounds)
+        if only != "*" and not files:
+            raise UserError("`only` chooses among the tests of definition files. Give those as `tests`.")
         self.tests, self.timeout = read_tests(files, only) if files else standard_tests(*sizes), timeout
         if self.engine == "transformers" and any(test.rates for test in self.tests):
             in_transformers.check_server()
@@ -135,7 +137,9 @@ def read_vllm(files: Files) -> Serving:
                 result
             )
         except (KeyError, TypeError, ValueError) as error:
-            raise UserError(f"{path} is not a result of `vllm bench`: it lacks a usable {error}.") from None
+            raise UserError(
+                f"{path} is not a result of `vllm bench`: a figure is missing or wrong ({error})."
+            ) from None
         rows.append(
             dict.fromkeys(["detail", "batch_size", "request_rate", "device", "host"]) | row | {"engine": "vllm"}
         )

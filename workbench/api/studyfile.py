@@ -50,7 +50,7 @@ class StudyFile(Value):
         fields = read_toml(path)
 
         def located(name: Any) -> Any:
-            is_name = not isinstance(name, str) or name in (BUILTIN, *NAMED_SETS, *PRESETS)
+            is_name = not isinstance(name, str) or name in ("", BUILTIN, *NAMED_SETS, *PRESETS)
             return name if is_name or not (path.parent / name).exists() else str((path.parent / name).resolve())
 
         if isinstance(recipes := fields.get("recipes"), list):

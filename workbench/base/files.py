@@ -75,7 +75,17 @@ def replace_files(texts: Mapping[Path, str]) -> None:
             staged[path].replace(path)
 
 
+def check_writable(folder: Path) -> None:
+    """Before the work whose result is to go there. The folder need not exist yet."""
+    existing = next(path for path in (folder, *folder.absolute().parents) if path.exists())
+    if not existing.is_dir():
+        raise UserError(f"{existing} is a file. Name a folder there.")
+    if not os.access(existing, os.W_OK):
+        raise UserError(f"{existing} is not writable. Choose another folder.")
+
+
 def check_new_folder(folder: Path) -> None:
+    check_writable(folder.parent)
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise UserError(f"{folder} already exists. Choose a new or empty folder.")
 

@@ -50,6 +50,15 @@ def read_json(path: Path, remedy: str = "Use a folder from save_pretrained()") -
         raise UserError(f"Cannot read {path}: {first_line(error)}. {remedy}.") from None
 
 
+def check_record(record: Row, path: Path, format: str, writer: str, **kinds: Any) -> Row:
+    """A record of our own, which may since have been edited by hand."""
+    if record.get("format") != format:
+        raise UserError(f"{path} is not ours, or is from a later release. Use a folder that `{writer}` wrote.")
+    for name in (name for name, kind in kinds.items() if not isinstance(record.get(name, ...), kind)):
+        raise UserError(f"{path} has no usable {name!r}. Use the file as `{writer}` wrote it.")
+    return record
+
+
 def to_json(value: Any) -> str:
     """JSON has no NaN or infinity, so they become null."""
     return json.dumps(json.loads(json.dumps(value), parse_constant=lambda _: None), indent=1)

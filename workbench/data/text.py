@@ -38,7 +38,7 @@ class Text(Value):
     with a `seed`, drawn at random.
     """
 
-    source: str = BUILTIN
+    source: str = Field(default=BUILTIN, min_length=1)  # or it would name the current folder
     windows: int | None = Field(default=None, ge=2)
     length: int | None = Field(default=None, ge=16)
     column: str | None = None

@@ -10,7 +10,9 @@ from workbench.base.errors import unknown
 from workbench.base.values import Seed, Value
 from workbench.recipes.functions import Function
 
-Location = Annotated[str, BeforeValidator(lambda value: str(value) if isinstance(value, Path) else value)]
+Location = Annotated[
+    str, Field(min_length=1), BeforeValidator(lambda value: str(value) if isinstance(value, Path) else value)
+]
 RotationName = Literal["R1", "R2", "R3", "R4"]
 
 

@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal, NamedTuple
 from pydantic import BeforeValidator, Field, PlainSerializer, ValidationInfo, field_validator
 
 from workbench.base.errors import UserError, unknown
-from workbench.base.files import replace_files
+from workbench.base.files import check_writable, replace_files
 from workbench.base.values import Value, read_toml
 from workbench.recipes.formats import FP8, Activations, Format, FormatOrFloat, Int, Static, parse_format, spell_format
 from workbench.recipes.functions import OFFERED, Function
@@ -136,7 +136,7 @@ class Recipe(Value):
         """Write every setting to a TOML file. A file that is not a recipe is not replaced."""
         import tomlkit
 
-        path = Path(file).expanduser()
+        check_writable((path := Path(file).expanduser()).parent)
         if path.exists():
             try:
                 as_recipe(read_toml(path))

@@ -45,12 +45,14 @@ def of_totals(timings: Sequence[Timing], seconds: float) -> Row:
 def of_vllm(result: Row) -> Row:
     """Raises KeyError for a file that is none of the three."""
     if "avg_latency" in result:
-        return {"kind": "latency", "latency_ms": 1000 * result["avg_latency"]} | _spread("latency", result["latencies"])
+        return {"kind": "latency", "latency_ms": 1000 * float(result["avg_latency"])} | _spread(
+            "latency", result["latencies"]
+        )
     if "requests_per_second" in result:
         return {
             "kind": "throughput",
-            "requests_s": result["requests_per_second"],
-            "total_tok_s": result["tokens_per_second"],
+            "requests_s": float(result["requests_per_second"]),
+            "total_tok_s": float(result["tokens_per_second"]),
         }
     row = {"kind": "serve", "request_rate": float(result["request_rate"])}
     if failed := result["num_prompts"] - result["completed"]:
@@ -59,9 +61,9 @@ def of_vllm(result: Row) -> Row:
             "status": "failed",
             "detail": f"{failed} of {result['num_prompts']} requests failed. {reason}".strip(),
         }
-    row |= {"requests_s": result["request_throughput"], "output_tok_s": result["output_throughput"]}
-    row["total_tok_s"] = result["total_token_throughput"]
+    rates = {"requests_s": "request", "output_tok_s": "output", "total_tok_s": "total_token"}
+    row |= {ours: float(result[f"{theirs}_throughput"]) for ours, theirs in rates.items()}
     for ours, theirs in {"ttft": "ttft", "tpot": "tpot", "latency": "e2el"}.items():
         names = {f"{ours}_ms": "mean", f"{ours}_p50_ms": "median", f"{ours}_p90_ms": "p90", f"{ours}_p99_ms": "p99"}
-        row |= {name: result[key] for name, each in names.items() if (key := f"{each}_{theirs}_ms") in result}
+        row |= {name: float(result[key]) for name, each in names.items() if (key := f"{each}_{theirs}_ms") in result}
     return row

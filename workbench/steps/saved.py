@@ -11,7 +11,7 @@ from workbench.base.errors import UserError
 from workbench.base.files import check_new_folder, new_folder
 from workbench.base.keys import digest
 from workbench.base.store import Store
-from workbench.base.values import read_json
+from workbench.base.values import check_record, read_json
 from workbench.data.windows import Trace
 from workbench.model.checkpoint import Checkpoint
 from workbench.model.plan import Plan
@@ -28,6 +28,9 @@ if TYPE_CHECKING:
 
 RECORD, FORMAT = "result.json", "quant-workbench result 1"
 _TENSORS = "tensors.safetensors"
+_FIELDS: dict[str, Any] = {"name": str, "model": str, "weights_hash": str, "notes": list, "traces": list}
+_FIELDS |= dict.fromkeys(["recipe", "chosen", "ranks", "histories", "files"], dict)
+_FIELDS |= dict.fromkeys(["revision", "calibration", "calibration_hash", "adapters_hash"], str | None)
 
 
 def check_savable(model: Builder, folder: Path) -> None:
@@ -76,9 +79,7 @@ def save_result(model: Builder, notes: list[str], folder: Path) -> None:
 
 def read_record(folder: Path) -> dict[str, Any]:
     record = read_json(folder / RECORD, "Use a folder that `save` wrote")
-    if record.get("format") != FORMAT:
-        raise UserError(f"{folder / RECORD} is not ours, or is from a later release. Use a folder that `save` wrote.")
-    return record
+    return check_record(record, folder / RECORD, FORMAT, "save", **_FIELDS)
 
 
 class SavedBuilder(Builder):

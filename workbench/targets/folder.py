@@ -1,19 +1,21 @@
 """An export folder: the program, its weights, the tokenizer and a manifest."""
 
 import json
-import os
 import shutil
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 from workbench.base.errors import UserError, first_line
-from workbench.base.files import STAGING, check_room, staging
+from workbench.base.files import STAGING, check_room, check_writable, staging
 from workbench.base.keys import MODEL_CODE, digest, version_of
 from workbench.base.store import Store
+from workbench.base.values import check_record
 
 PROGRAM, WEIGHTS, MANIFEST = "model.pte", "model.ptd", "manifest.json"
 MANIFEST_FORMAT = "quant-workbench export 1"
+_FIELDS = {"model": str, "name": str, "recipe": dict, "calibration": str | None, "target": str, "vocabulary": int}
+_FIELDS |= {"context": int, "prefill": int, "eos_ids": list, "files": list, "cpu_operators": dict}
 _OPENED_FIRST = PROGRAM, "config.json"
 
 
@@ -42,11 +44,7 @@ def read_manifest(folder: Path) -> dict[str, Any]:
         manifest = dict(json.loads((folder / MANIFEST).read_text(encoding="utf-8")))
     except (OSError, ValueError, TypeError) as error:
         raise UserError(f"{folder} is not an export ({first_line(error)}). Use a folder that `export` wrote.") from None
-    if manifest.get("format") != MANIFEST_FORMAT:
-        raise UserError(
-            f"{folder / MANIFEST} is not ours, or is from a later release. Use a folder that `export` wrote."
-        )
-    return manifest
+    return check_record(manifest, folder / MANIFEST, MANIFEST_FORMAT, "export", **_FIELDS)
 
 
 def check_whole(folder: Path) -> None:
@@ -56,11 +54,7 @@ def check_whole(folder: Path) -> None:
 
 def check_destination(folder: Path) -> list[str]:
     """Refuse a folder in which an export could destroy something. Returns the files of an earlier export there."""
-    existing = next(path for path in (folder, *folder.absolute().parents) if path.exists())
-    if not existing.is_dir():
-        raise UserError(f"{existing} is a file. Export to a folder.")
-    if not os.access(existing, os.W_OK):
-        raise UserError(f"{existing} is not writable. Export to another folder.")
+    check_writable(folder)
     if not folder.exists() or all(each.name.startswith(STAGING) for each in folder.iterdir()):
         return []
     try:
