@@ -36,6 +36,9 @@ def edit_weights(folder, change):
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ({"quantization_config": {"quant_method": "gptq"}}, "already quantized"),
         ({"intermediate_size": 128}, "do not match"),
+        ({"max_position_embeddings": 0}, "max_position_embeddings"),
+        ({"rope_parameters": {"rope_type": "linear", "factor": 0.0, "rope_theta": 1e4}}, "RoPE settings"),
+        ({"rope_parameters": {"rope_type": "default", "rope_theta": "1e4"}}, "rejects config.json"),
         ({"num_hidden_layers": 2}, "should be absent"),
     ],
 )
@@ -61,9 +64,10 @@ def test_broken_files_are_named(copy, file, content, cause):
         wb.Study(copy)
 
 
-def test_missing_folder_is_not_looked_up_on_the_hub(tmp_path):
-    with pytest.raises(wb.UserError, match="not a folder"):
-        wb.Study(tmp_path / "absent")
+@pytest.mark.parametrize("folder", ["/absent/model", "~absent/model"])
+def test_missing_folder_is_not_looked_up_on_the_hub(folder):
+    with pytest.raises(wb.UserError, match=r"not a folder\. Give"):
+        wb.Study(folder)
 
 
 def test_end_tokens_include_the_tokenizers_own(copy):

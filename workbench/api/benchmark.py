@@ -12,7 +12,7 @@ from typing import Any
 from workbench.analysis import regression
 from workbench.api.study import Recipes, Study, by_name, check_names
 from workbench.base.errors import UserError, describe_failure, first_line
-from workbench.base.files import MAX_SETTINGS_MB, check_size, check_writable, replace_files
+from workbench.base.files import MAX_SETTINGS_MB, check_size, check_writable, replace_files, user_path
 from workbench.base.values import Row, to_json
 from workbench.data.text import BUILTIN, TextLike, as_text
 from workbench.display.bench import Bench
@@ -60,10 +60,8 @@ def bench(
         check_names(recipes.values(), target)
     text = as_text(evaluation)
     text.file("evaluation"), as_text(calibration).file("calibration")
-    out = None if out is None else _check_out(Path(out).expanduser(), baseline)
-    known = (
-        None if baseline is None else {regression.identity(row): row for row in read_rows(Path(baseline).expanduser())}
-    )
+    out = None if out is None else _check_out(user_path(out), baseline)
+    known = None if baseline is None else {regression.identity(row): row for row in read_rows(user_path(baseline))}
     opened = partial(
         Study, calibration=calibration, evaluation=text.replace(windows=text.windows or _WINDOWS), store=store
     )
@@ -143,7 +141,7 @@ def _records_file(out: Path) -> Path:
 
 def _check_out(out: Path, baseline: str | Path | None) -> Path:
     check_writable(out.parent)
-    if baseline and out.resolve() == Path(baseline).expanduser().resolve():
+    if baseline and out.resolve() == user_path(baseline).resolve():
         raise UserError(f"Writing to {out} would replace the baseline, even with a regression. Write to another file.")
     if out.exists():
         try:

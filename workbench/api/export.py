@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from workbench.base.errors import UserError
+from workbench.base.files import user_path
 from workbench.base.keys import digest, version_of
 from workbench.base.store import Store
 from workbench.display.blocks import Block, Facts, Table, View
@@ -23,7 +24,7 @@ class Export(View):
     """A folder that `Result.export` wrote. It opens without its study or its source model."""
 
     def __init__(self, folder: str | Path, *, store: str | Path | None = None) -> None:
-        self.folder, self._store = Path(folder).expanduser().resolve(), Store(store)
+        self.folder, self._store = user_path(folder).resolve(), Store(store)
         self._phone: Phone | None = None
         check_whole(self.folder)
 

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from workbench.base.errors import UserError
-from workbench.base.files import MAX_SETTINGS_MB, check_size
+from workbench.base.files import MAX_SETTINGS_MB, check_size, user_path
 from workbench.display.logs import Logs
 from workbench.runtimes.logs import parse_log
 
@@ -18,7 +18,7 @@ def read_logs(*logs: str | Path) -> Logs:
             name, text = f"pasted log {number}", log
         else:
             name += f" ({number})" if names.count(name) > 1 else ""
-            path = check_size(Path(log).expanduser(), MAX_SETTINGS_MB)
+            path = check_size(user_path(log), MAX_SETTINGS_MB)
             try:  # a model can stop in the middle of a character
                 text = path.read_text(encoding="utf-8-sig", errors="replace")
             except OSError as error:

@@ -13,7 +13,7 @@ from workbench.analysis.mixing import describe_choice
 from workbench.analysis.parity import judge, stage_changes
 from workbench.api.export import Export
 from workbench.base.errors import NativeError, UserError, unknown
-from workbench.base.files import check_new_folder
+from workbench.base.files import check_new_folder, user_path
 from workbench.base.store import Arrays
 from workbench.data.tasks import Tasks, as_tasks
 from workbench.display.accuracy import Accuracy
@@ -220,13 +220,13 @@ class Result(View):
 
     def save(self, folder: str | Path) -> None:
         """Write the quantized model to a new folder, which a study of the same model takes as a recipe."""
-        check_savable(self._model, path := Path(folder).expanduser())
+        check_savable(self._model, path := user_path(folder))
         self._model.check_text()
         save_result(self._model, self.notes(), path)
 
     def save_adapters(self, folder: str | Path) -> None:
         """Write the adapters, as they were before any merging, to a new folder in PEFT's format."""
-        plan, folder = self._model.draft, Path(folder).expanduser()
+        plan, folder = self._model.draft, user_path(folder)
         if not plan.ranks:
             raise UserError(f"{self.name!r} has no adapters. Give its recipe QLoRA().")
         recipe = self.recipe
@@ -280,7 +280,7 @@ class Result(View):
         if missing := backend.missing():
             raise UserError(missing)
         self._pipeline.check_resources([self._model])
-        destination = None if out is None else Path(out).expanduser()
+        destination = None if out is None else user_path(out)
         if destination:
             check_destination(destination)
         card = [model_card(self.row(), str(self.recipe), backend.caveat(self.plan))] if target == "torchao" else []

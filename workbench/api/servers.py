@@ -10,6 +10,7 @@ from typing import Any
 
 from workbench.api.export import Export
 from workbench.base.errors import UserError, WorkbenchError, unknown
+from workbench.base.files import user_path
 from workbench.base.progress import track
 from workbench.base.values import Row, read_json
 from workbench.display.serving import Serving
@@ -130,7 +131,7 @@ def serve_bench(models: Mapping[str, Source] | None = None, **settings: Any) -> 
 def read_vllm(files: Files) -> Serving:
     """The result files of `vllm bench latency`, `throughput` and `serve`."""
     rows = []
-    for path in (Path(file).expanduser() for file in _listed(files)):
+    for path in (user_path(file) for file in _listed(files)):
         result = read_json(path, "Use a file from --output-json or --save-result")
         try:
             row = {"model": str(result.get("model_id") or path.stem), "test": path.stem, "status": "ok"} | of_vllm(

@@ -14,6 +14,7 @@ from workbench.api.cluster import Ray
 from workbench.api.result import Result
 from workbench.api.servers import ServingPlan
 from workbench.base.errors import UserError, describe_failure, unknown
+from workbench.base.files import user_path
 from workbench.base.store import Store
 from workbench.data.tasks import Tasks, as_tasks
 from workbench.data.text import BUILTIN, TextLike, as_text
@@ -94,7 +95,7 @@ class Study(View):
 
     def load(self, folder: str | Path) -> Result:
         """Add a result that `Result.save` wrote, under the name that it had."""
-        path = Path(folder).expanduser()
+        path = user_path(folder)
         return self.add({read_record(path)["name"]: Recipe(checkpoint=path.resolve())})[0]
 
     def run(self, recipes: Recipes) -> "Study":

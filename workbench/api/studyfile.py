@@ -7,6 +7,7 @@ from pydantic import Field, InstanceOf
 
 from workbench.api.study import Study, check_names
 from workbench.base.errors import UserError
+from workbench.base.files import user_path
 from workbench.base.values import Value, read_toml
 from workbench.data.tasks import Task, as_task, as_tasks
 from workbench.data.text import BUILTIN, NAMED_SETS, Text
@@ -46,7 +47,7 @@ class StudyFile(Value):
     @classmethod
     def read(cls, path: str | Path) -> "StudyFile":
         """Paths in the file start from the file's own folder."""
-        path = Path(path).expanduser()
+        path = user_path(path)
         fields = read_toml(path)
 
         def located(name: Any) -> Any:
@@ -62,7 +63,7 @@ class StudyFile(Value):
             fields["tasks"] = [as_task(each).beside(path) for each in listed]
         study = cls(**fields)
         if study.export and study.export.out:
-            out = path.parent.resolve() / Path(study.export.out).expanduser()
+            out = path.parent.resolve() / user_path(study.export.out)
             study = study.replace(export=study.export.replace(out=str(out)))
 
         def resolved(name: str, recipe: RecipeLike) -> RecipeLike:

@@ -18,6 +18,11 @@ MAX_DATA_MB, MAX_SETTINGS_MB = 2000, 200  # text and tasks; JSON, TOML and logs
 _NO_ROOM = [os.strerror(code) for code in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)]
 
 
+def user_path(name: str | Path) -> Path:
+    """As in a shell, "~models" stays as it is if there is no such user. pathlib would raise an error."""
+    return Path(os.path.expanduser(name))  # noqa: PTH111
+
+
 def stamp(path: Path) -> Stamp:
     try:
         stat = path.stat()

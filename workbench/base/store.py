@@ -22,7 +22,7 @@ from platformdirs import user_cache_path
 from safetensors.numpy import load_file, save_file
 
 from workbench.base.errors import UserError
-from workbench.base.files import Stamp, naming_a_full_disk, stamp
+from workbench.base.files import Stamp, naming_a_full_disk, stamp, user_path
 from workbench.base.keys import check_code_is_unchanged, digest
 
 FORMAT, RECORD = "v1", ".entry.json"
@@ -32,7 +32,7 @@ Arrays = dict[str, np.ndarray]
 class Store:
     def __init__(self, root: str | Path | None = None) -> None:
         root = root or os.environ.get("WORKBENCH_STORE") or user_cache_path("quant-workbench")
-        self.root = Path(root).expanduser().resolve()
+        self.root = user_path(root).resolve()
         self._labels: dict[str, str] = {}
         self._inputs: dict[Path, Stamp] = {}
         try:

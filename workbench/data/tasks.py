@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from pydantic import Field
 
 from workbench.base.errors import UserError, unknown
-from workbench.base.files import MAX_DATA_MB, check_size
+from workbench.base.files import MAX_DATA_MB, check_size, user_path
 from workbench.base.values import Seed, Value
 from workbench.data.text import Text
 from workbench.recipes.options import Location
@@ -63,7 +63,7 @@ class Task(Value):
         name = name.strip().lower().replace("-", "_")
         if (name := _ALIASES.get(name, name)) in NAMED_TASKS:
             return name, _existing(file) if file else None
-        path = Path(self.source).expanduser()
+        path = user_path(self.source)
         if path.suffix.lower() in (".yaml", ".yml"):
             raise UserError(f"For a task of lm-eval's, write '{HARNESS}{self.source}'.")
         if path.exists() or (not file and (path.suffix or len(path.parts) > 1)):
@@ -85,7 +85,7 @@ class Task(Value):
 
 
 def _existing(name: str) -> Path:
-    if not (path := Path(name).expanduser()).is_file():
+    if not (path := user_path(name)).is_file():
         raise UserError(f"There is no file {name}. Check the path.")
     return check_size(path, MAX_DATA_MB)
 

@@ -7,7 +7,7 @@ from pydantic import Field
 
 from workbench.base.bundled import bundled
 from workbench.base.errors import UserError, unknown
-from workbench.base.files import MAX_DATA_MB, check_size
+from workbench.base.files import MAX_DATA_MB, check_size, user_path
 from workbench.base.values import Value
 
 Role = Literal["calibration", "evaluation"]
@@ -56,7 +56,7 @@ class Text(Value):
             if not path.exists():
                 raise unknown("split", str(self.split), ["calibration", "validation", "evaluation"])
             return path
-        path = Path(self.source).expanduser()
+        path = user_path(self.source)
         if self.source in NAMED_SETS or (path.is_dir() and any(path.iterdir())):
             return None
         if path.is_file():
@@ -72,14 +72,14 @@ class Text(Value):
 
     def files(self, role: Role) -> list[Path]:
         """The local file, or those of a folder."""
-        file, folder = self.file(role), Path(self.source).expanduser()
+        file, folder = self.file(role), user_path(self.source)
         return [file] if file else sorted(filter(Path.is_file, folder.rglob("*"))) if folder.is_dir() else []
 
     def name(self, role: Role) -> str:
         if self.source == BUILTIN:
             return f"built-in corpus (model-written), {self.split or role} split"
         split = self.split or (NAMED_SETS[self.source].splits[role] if self.source in NAMED_SETS else None)
-        is_local = Path(self.source).expanduser().exists()
+        is_local = user_path(self.source).exists()
         return ", ".join(filter(None, [Path(self.source).name if is_local else self.source, self.subset, split]))
 
 

@@ -4,13 +4,13 @@ import hashlib
 import random
 from collections.abc import Callable
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from workbench.base.errors import UserError
+from workbench.base.files import user_path
 from workbench.base.keys import digest, version_of
 from workbench.base.store import Store
 from workbench.data.text import Role, Text
@@ -58,7 +58,7 @@ class WindowReader:
 
     def key(self, text: Text, role: Role, *parts: Any) -> str:
         """For anything that is made from this text with this tokenizer."""
-        file, folder = text.file(role), Path(text.source).expanduser()
+        file, folder = text.file(role), user_path(text.source)
         content = [
             (each.name if file else str(each.relative_to(folder)), self.store.file_hash(each))
             for each in text.files(role)

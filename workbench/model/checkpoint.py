@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from safetensors import SafetensorError, safe_open
 
 from workbench.base.errors import UserError, first_line
-from workbench.base.files import Stamp, naming_a_full_disk, stamp
+from workbench.base.files import Stamp, naming_a_full_disk, stamp, user_path
 from workbench.base.keys import digest, version_of
 from workbench.base.store import Store
 from workbench.base.values import read_json
@@ -50,7 +50,7 @@ _NOT_TEXT_WEIGHTS = re.compile(r"vision_tower|multi_modal_projector|rotary_emb\.
 class Checkpoint:
     def __init__(self, source: str | Path, store: Store) -> None:
         self.name = str(source)
-        local = Path(source).expanduser()
+        local = user_path(source)
         self.folder = local.resolve() if local.is_dir() else _download(self.name, CONFIG)
         self.label = self.folder.name if local.is_dir() else self.name  # reports travel, so they hold no paths
         store = store.serving(model=self.label)
@@ -89,7 +89,7 @@ class Checkpoint:
                 "load them with transformers, and save them again with save_pretrained()."
             )
         found: dict[str, tuple[tuple[int, ...], str]] = {}
-        for shard in ["model.safetensors"] if single else sorted(set(read_json(index)["weight_map"].values())):
+        for shard in ["model.safetensors"] if single else _shards_in(index):
             try:
                 with safe_open(self.folder / shard, "numpy") as file:
                     self._stamps[self.folder / shard] = stamp(self.folder / shard)
@@ -163,6 +163,10 @@ class Checkpoint:
         flat = [end for entry in ends for end in (entry if isinstance(entry, list) else [entry])]
         if (of_tokenizer := self._tokenizer_eos()) is not None:  # chat fine-tunes often change only this one
             flat.append(of_tokenizer)
+        for wrong in (each for each in (*starts[:1], *flat) if not isinstance(each, int)):
+            raise UserError(
+                f"The config of {self.name} has {wrong!r} as a start or end token. Give its number."
+            )
         return {"bos_id": starts[0] if starts else None, "eos_ids": list(dict.fromkeys(flat))}
 
     def _tokenizer_eos(self) -> int | None:
@@ -200,6 +204,12 @@ def encode_prompt(tokenizer: Any, prompt: str, chat: bool = True) -> list[int]:
     if not (tokens := tokenizer(prompt).input_ids):
         raise UserError("The prompt is empty. Give some text to continue.")
     return list(tokens)
+
+
+def _shards_in(index: Path) -> list[str]:
+    if not (isinstance(shards := read_json(index).get("weight_map"), dict) and shards):
+        raise UserError(f"{index} has no weight_map. Download it again.")
+    return sorted(set(map(str, shards.values())))
 
 
 def _translate_meta(folder: Path, store: Store) -> Path:

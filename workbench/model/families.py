@@ -1,5 +1,6 @@
 """From a Hugging Face config to an Architecture. A new family is one row of FAMILIES."""
 
+import math
 import re
 from collections.abc import Callable
 from typing import Any
@@ -71,9 +72,14 @@ def read_architecture(raw: dict[str, Any]) -> Architecture:
     from transformers import CONFIG_MAPPING
 
     try:
-        whole = CONFIG_MAPPING[raw["model_type"]].from_dict(dict(raw))
-    except Exception as error:  # its validators raise many kinds
+        return _describe(CONFIG_MAPPING[raw["model_type"]].from_dict(dict(raw)))
+    except UserError:
+        raise
+    except Exception as error:  # its validators and its RoPE code raise many kinds
         raise UserError(f"transformers rejects config.json: {' '.join(str(error).split())}. Correct it.") from None
+
+
+def _describe(whole: Any) -> Architecture:
     config: Any = whole.get_text_config()
     known = type(config)().to_dict().keys()
     for option, value in config.to_dict().items():
@@ -86,6 +92,9 @@ def read_architecture(raw: dict[str, Any]) -> Architecture:
     activation = config.hidden_activation if "hidden_activation" in known else config.hidden_act
     if activation not in ACTIVATIONS:
         raise UserError(f"The activation {activation!r} is not implemented. Use a model with one of {ACTIVATIONS}.")
+
+    if config.max_position_embeddings < 16:
+        raise UserError("The config option 'max_position_embeddings' must be 16 or more. Correct it.")
 
     head_dim = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
     uniform = "sliding_attention" if "sliding_window" in known and config.sliding_window else "full_attention"
@@ -128,5 +137,7 @@ def _attention_kind(config: Any, layer_type: str, head_dim: int) -> AttentionKin
 
         scaled, gain = ROPE_INIT_FUNCTIONS[rope["rope_type"]](config, layer_type=layer_type if per_type else None)
         frequencies = scaled.tolist()
+    if not all(0 < each < math.inf for each in frequencies):
+        raise UserError(f"The RoPE settings in config.json give no usable frequencies: {rope}. Correct them.")
     window = config.sliding_window if layer_type == "sliding_attention" else None
     return AttentionKind(window=window, frequencies=tuple(frequencies), rope_gain=gain)

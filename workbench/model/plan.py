@@ -1,9 +1,9 @@
 """A recipe laid over an architecture: the formats of every layer, what is added to them, and what it all weighs."""
 
 from collections.abc import Mapping
-from pathlib import Path
 
 from workbench.base.errors import UserError
+from workbench.base.files import user_path
 from workbench.base.values import Value
 from workbench.model.architecture import Architecture, Site
 from workbench.model.peft import adapter_ranks
@@ -146,7 +146,7 @@ class Plan:
     def _adapter_ranks(self) -> dict[str, int]:
         adapter = self.recipe.adapter
         if isinstance(adapter, PEFT):
-            return adapter_ranks(Path(adapter.folder).expanduser(), self.architecture)
+            return adapter_ranks(user_path(adapter.folder), self.architecture)
         if not (adapter and adapter.steps):
             return {}
         return {layer: adapter.rank for layer in self.shapes if layer not in (EMBEDDING, HEAD)}

@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal, NamedTuple
 from pydantic import BeforeValidator, Field, PlainSerializer, ValidationInfo, field_validator
 
 from workbench.base.errors import UserError, unknown
-from workbench.base.files import check_writable, replace_files
+from workbench.base.files import check_writable, replace_files, user_path
 from workbench.base.values import Value, read_toml
 from workbench.recipes.formats import FP8, Activations, Format, FormatOrFloat, Int, Static, parse_format, spell_format
 from workbench.recipes.functions import OFFERED, Function
@@ -136,7 +136,7 @@ class Recipe(Value):
         """Write every setting to a TOML file. A file that is not a recipe is not replaced."""
         import tomlkit
 
-        check_writable((path := Path(file).expanduser()).parent)
+        check_writable((path := user_path(file)).parent)
         if path.exists():
             try:
                 as_recipe(read_toml(path))
@@ -144,7 +144,7 @@ class Recipe(Value):
                 raise UserError(f"{path} exists, and is not a recipe. Choose another name.") from None
 
         def relative(name: str) -> str:
-            return os.path.relpath(named, path.parent) if (named := Path(name).expanduser()).exists() else name
+            return os.path.relpath(named, path.parent) if (named := user_path(name)).exists() else name
 
         def set_only(fields: dict[str, Any]) -> dict[str, Any]:  # TOML has no null
             return {k: set_only(v) if isinstance(v, dict) else v for k, v in fields.items() if v is not None}
@@ -153,7 +153,7 @@ class Recipe(Value):
 
     @staticmethod
     def load(file: str | Path) -> "Recipe":
-        path = Path(file).expanduser()
+        path = user_path(file)
         return as_recipe(read_toml(path)).beside(path)
 
     def with_paths(self, change: Callable[[str], str]) -> "Recipe":
@@ -229,7 +229,7 @@ def as_recipe(recipe: RecipeLike) -> Recipe:
     if isinstance(recipe, Mapping):
         fields = dict(recipe)
         return _preset(str(fields.pop("preset", "float"))).replace(**fields)
-    path = Path(str(recipe)).expanduser()
+    path = user_path(str(recipe))
     if str(recipe) not in PRESETS and (path.suffix.lower() == ".toml" or path.is_file()):
         return Recipe.load(path)
     if str(recipe) not in PRESETS and (recipe == RELEASED or path.is_dir()):

@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import IO
 
 from workbench.base.errors import NativeError, UserError, WorkbenchError
+from workbench.base.files import user_path
 from workbench.base.progress import track
 
 HOME = "/data/local/tmp/quant-workbench"
@@ -34,13 +35,13 @@ class Phone:
     timeout: float = 600
 
     def __post_init__(self) -> None:
-        if not Path(self.runners).expanduser().is_dir():
+        if not user_path(self.runners).is_dir():
             raise UserError(f"{self.runners} is not a folder. Name the one that holds ExecuTorch's Android runners.")
         if not self.timeout > 0:
             raise UserError("A phone's time-out must be a positive number of seconds.")
 
     def files_for(self, runner: str) -> dict[str, Path]:
-        folder = Path(self.runners).expanduser()
+        folder = user_path(self.runners)
         if not (folder / runner).is_file():
             raise UserError(
                 f"There is no {runner} in {folder}. Build it for Android from ExecuTorch, and put it there."

@@ -15,6 +15,7 @@ import numpy as np
 from filelock import FileLock
 
 from workbench.base.errors import NativeError, UserError
+from workbench.base.files import user_path
 from workbench.base.isolation import stream
 from workbench.base.keys import digest
 from workbench.base.store import Store
@@ -51,7 +52,7 @@ class OnPhone(Runtime):
 
     @property
     def key(self) -> str:
-        files = sorted(file for file in Path(self.phone.runners).expanduser().iterdir() if file.is_file())
+        files = sorted(file for file in user_path(self.phone.runners).iterdir() if file.is_file())
         return digest(super().key, self.connection.properties, [*map(self.store.file_hash, files)])
 
     @contextmanager

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from workbench.base.errors import UserError, first_line, unknown
-from workbench.base.files import MAX_SETTINGS_MB, check_size
+from workbench.base.files import MAX_SETTINGS_MB, check_size, user_path
 
 Options = dict[str, Any]
 # Where and how the benchmark itself runs is ours to set, so that a file cannot open a port or run a model's code.
@@ -49,7 +49,7 @@ def standard_tests(
 
 
 def read_tests(files: Iterable[str | Path], pattern: str = "*") -> list[Test]:
-    entries = [(entry, file) for file in files for entry in _entries(Path(file).expanduser())]
+    entries = [(entry, file) for file in files for entry in _entries(user_path(file))]
     if not (chosen := [each for each in entries if fnmatchcase(str(each[0]["test_name"]), pattern)]):
         raise unknown("test", pattern, [str(entry["test_name"]) for entry, _ in entries])
     tests = []

@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from workbench.analysis.mixing import choices, choose_formats
+from workbench.base.files import user_path
 from workbench.base.keys import digest, version_of
 from workbench.base.store import Store
 from workbench.data.text import Text
@@ -47,7 +48,7 @@ class Builder(Basis):
     def _own_inputs(self) -> list[Path]:
         """The files that the recipe names."""
         if isinstance(adapter := self.recipe.adapter, PEFT):
-            return [Path(adapter.folder).expanduser() / name for name in peft.FILES]
+            return [user_path(adapter.folder) / name for name in peft.FILES]
         return Text(self.draft.data).files("calibration") if self.draft.data else []
 
     def with_recipe(self, recipe: Recipe) -> Builder:
@@ -247,7 +248,7 @@ class Builder(Basis):
             names = [f"{layer}.{factor}" for layer in self.draft.ranks for factor in "AB"]
             return {name: self.checkpoint.tensor(name).to(device) for name in names}
         if isinstance(adapter, PEFT):
-            tensors = peft.read_adapters(Path(adapter.folder).expanduser(), self.draft.ranks)
+            tensors = peft.read_adapters(user_path(adapter.folder), self.draft.ranks)
             return {name: tensor.to(device) for name, tensor in tensors.items()}
         return load_tensors(self._adapters(adapter), device) if adapter and adapter.steps else {}
 

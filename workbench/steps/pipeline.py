@@ -21,7 +21,7 @@ from workbench.analysis.mixing import check_budget
 from workbench.analysis.resources import Needs, estimate
 from workbench.base import __version__
 from workbench.base.errors import UserError, WorkbenchError, first_line, unknown
-from workbench.base.files import check_room
+from workbench.base.files import check_room, user_path
 from workbench.base.keys import MODEL_CODE, digest, version_of
 from workbench.base.progress import track
 from workbench.base.store import Arrays, Store
@@ -59,7 +59,7 @@ class Pipeline:
     def builder(self, name: str, recipe: Recipe) -> Builder:
         """Check a recipe against the model."""
         checkpoint = own = self.checkpoint
-        if recipe.checkpoint and (folder := Path(recipe.checkpoint).expanduser()).joinpath(RECORD).exists():
+        if recipe.checkpoint and (folder := user_path(recipe.checkpoint)).joinpath(RECORD).exists():
             if recipe != Recipe(checkpoint=recipe.checkpoint):
                 raise UserError("A saved result is used as it is. Leave out the recipe's other options.")
             return SavedBuilder(name, folder.resolve(), own, self.texts, self.store, self.device)
@@ -219,7 +219,7 @@ class Pipeline:
         exams: list[Examiner] = []
         for task in tasks:
             file = task.parts()[1]
-            if file and any(Path(text.source).expanduser().resolve() == file.resolve() for text in learned_from):
+            if file and any(user_path(text.source).resolve() == file.resolve() for text in learned_from):
                 raise UserError(f"{file} is also text that a recipe learned from, which would flatter it. Use another.")
             if task.in_harness:
                 from workbench.steps.harness import HarnessExam
