@@ -91,6 +91,7 @@ def test_chats_take_the_models_template(row):
     [
         ("short.txt", b"Too short.", "needs 256"),
         ("empty.jsonl", b"", "has 0 tokens"),
+        ("header.csv", b"id,text\n\n", "has 0 tokens"),
         ("latin.txt", "é".encode("latin-1") * 999, "UTF-8"),
         ("broken.jsonl", b'{"text": "a"}\n{"text": \n', "Cannot read"),
         ("columns.csv", b"title,body\na,b\n", "'title', 'body'"),

@@ -83,6 +83,9 @@ def test_shell_characters_stay_text_and_only_changes_are_pushed(phone, result, t
 
 
 def test_a_runners_etdump_becomes_the_profile(phone, result, tmp_path):
+    from executorch.devtools.etdump.serialize import deserialize_from_etdump_flatcc
+
+    from workbench.runtimes.etdump import read_etdump
     from workbench.runtimes.host import HostProgram
 
     export = result.export("xnnpack", **LENGTHS)
@@ -90,6 +93,15 @@ def test_a_runners_etdump_becomes_the_profile(phone, result, tmp_path):
     for tokens, start in [([5] * 20, 0), ([5], 20), ([5], 21)]:
         traced.feed(tokens, start)
     traced.program.write_etdump_result_to_file(str(tmp_path / "dump"), str(tmp_path / "debug"))
+    theirs = [
+        run
+        for run in deserialize_from_etdump_flatcc((tmp_path / "dump").read_bytes()).run_data
+        if run.name == "Execute"
+    ]
+    assert [[(e.instruction, e.end_ns) for e in call] for call in read_etdump(tmp_path / "dump")] == [
+        [(e.profile_event.instruction_id, e.profile_event.end_time) for e in run.events if e.profile_event]
+        for run in theirs
+    ]
     report = '"prompt_tokens":20,"generated_tokens":2,"inference_start_ms":0,"first_token_ms":40,'
     report += '"prompt_eval_end_ms":40,"inference_end_ms":60'
     script(

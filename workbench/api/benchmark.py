@@ -132,6 +132,9 @@ def read_rows(path: Path) -> list[Row]:
         needed = {*regression.IDENTITY, "status", *(() if row.get("status") == "failed" else regression.COMPARED)}
         if missing := needed - row.keys():
             raise UserError(f"A row of {path} has no {min(missing)!r}. Use the file as `bench` wrote it.")
+        for name in needed & {"mb", "prefill_tok_s", "decode_tok_s"}:
+            if not isinstance(row[name], int | float):
+                raise UserError(f"A row of {path} has {row[name]!r} as its {name!r}. Give a number.")
     return rows
 
 

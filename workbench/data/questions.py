@@ -94,7 +94,7 @@ def _hellaswag(row: Row) -> Question:
     def clean(text: str) -> str:  # of WikiHow's markup
         return re.sub(r"\[.*?\]", "", text.strip().replace(" [title]", ". ")).replace("  ", " ")
 
-    context = f"{row['activity_label']}: {row['ctx_a']} {row['ctx_b'].capitalize()}"
+    context = row["activity_label"] + ": " + row["ctx_a"] + " " + row["ctx_b"].capitalize()  # so that None is refused
     return Question(clean(context), list(map(clean, _nested(row["endings"]))), int(row["label"]))
 
 

@@ -58,7 +58,9 @@ def _read_file(path: Path) -> list[Row]:
             table = datasets.Dataset.from_parquet(pattern, cache_dir=scratch)
         elif suffix in (".csv", ".tsv"):
             with path.open(encoding=_ENCODING) as file:
-                header = next((line for line in file if line.strip()), "")
+                header, *first_row = list(itertools.islice(filter(str.strip, file), 2)) or [""]
+            if not first_row:
+                return []
             # A header of one column has no separator, and then neither have the rows: their commas are text.
             separator = max("\x1f,;\t", key=header.count)
             columns = len(next(csv.reader([header], delimiter=separator, skipinitialspace=True), []))

@@ -164,9 +164,7 @@ class Checkpoint:
         if (of_tokenizer := self._tokenizer_eos()) is not None:  # chat fine-tunes often change only this one
             flat.append(of_tokenizer)
         for wrong in (each for each in (*starts[:1], *flat) if not isinstance(each, int)):
-            raise UserError(
-                f"The config of {self.name} has {wrong!r} as a start or end token. Give its number."
-            )
+            raise UserError(f"The config of {self.name} has {wrong!r} as a start or end token. Give its number.")
         return {"bos_id": starts[0] if starts else None, "eos_ids": list(dict.fromkeys(flat))}
 
     def _tokenizer_eos(self) -> int | None:

@@ -1,8 +1,13 @@
 """ETDump's events, by call."""
 
+import json
+import subprocess
 from collections.abc import Iterator
+from importlib import metadata
 from pathlib import Path
 from typing import NamedTuple
+
+from workbench.base.errors import NativeError
 
 
 class TraceEvent(NamedTuple):
@@ -14,13 +19,26 @@ class TraceEvent(NamedTuple):
 
 
 def read_etdump(path: Path) -> Iterator[list[TraceEvent]]:
-    """The events of each call. ExecuTorch's Inspector does not say which instruction an event belongs to."""
-    from executorch.devtools.etdump.serialize import deserialize_from_etdump_flatcc
+    """The events of each call. A JSON file is left beside the dump.
 
-    for run in deserialize_from_etdump_flatcc(path.read_bytes()).run_data:
-        events = [event.profile_event for event in run.events or [] if event.profile_event]
-        if run.name == "Execute":
+    ExecuTorch's own reader runs the same flatc and schema, but importing it takes longer than most profiles.
+    """
+    installed = metadata.distribution("executorch").locate_file
+    flatc, schema = installed("executorch/data/bin/flatc"), "executorch/devtools/etdump/etdump_schema_flatcc.fbs"
+    flags = ["--size-prefixed", "--json", "--defaults-json", "--strict-json", "-o", path.parent]
+    done = subprocess.run([*map(str, [flatc, *flags, installed(schema), "--", path])], capture_output=True, text=True)
+    if done.returncode:
+        raise NativeError(f"Cannot read the runtime's ETDump: {done.stderr.strip()[-300:] or 'flatc crashed'}.")
+    for run in json.loads(path.with_suffix(".json").read_bytes()).get("run_data", []):
+        events = [event["profile_event"] for event in run.get("events", []) if "profile_event" in event]
+        if run.get("name") == "Execute":
             yield [
-                TraceEvent(e.name or e.delegate_debug_id_str, e.instruction_id, not e.name, e.start_time, e.end_time)
-                for e in events
+                TraceEvent(
+                    event.get("name") or event.get("delegate_debug_id_str", ""),
+                    event["instruction_id"],
+                    not event.get("name"),
+                    event["start_time"],
+                    event["end_time"],
+                )
+                for event in events
             ]

@@ -88,7 +88,7 @@ def parse_log(text: str) -> list[dict[str, Any]]:
     for match in _RSS.finditer(text):  # they come before the report of their run
         index = bisect(positions, match.start())
         memory[index] = max(memory[index], float(match[1]) * 2**20 / 1e6)
-    threads = {match.start(): int(match[1]) for match in _THREADS.finditer(text)}
+    threads = [(-1, None), *((match.start(), int(match[1])) for match in _THREADS.finditer(text))]
     rows = []
     for run, rss in zip(runs, memory, strict=False):
         impossible = _impossible(run.seconds)
@@ -107,7 +107,7 @@ def parse_log(text: str) -> list[dict[str, Any]]:
             }
             | {"load_s": seconds.get("load"), "peak_mb": rss or None}
             | dict(zip(("prompt_tokens", "new_tokens"), run.tokens, strict=True))
-            | {"threads": next((count for at, count in reversed(threads.items()) if at < run.position), None)}
+            | {"threads": threads[bisect(threads, run.position, key=lambda each: each[0]) - 1][1]}
             | {"flags": " ".join(flags) or None}
         )
     return rows

@@ -5,7 +5,7 @@ from __future__ import annotations
 import tempfile
 from abc import abstractmethod
 from collections.abc import Generator, Iterable, Iterator
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -22,6 +22,7 @@ from workbench.base.store import Store
 from workbench.measure.requests import Prompt
 from workbench.model.checkpoint import load_tokenizer
 from workbench.runtimes.adb import Connection, Phone, cut_short
+from workbench.runtimes.etdump import read_etdump
 from workbench.runtimes.launch import Runtime
 from workbench.runtimes.logs import parse_log
 from workbench.targets import find_target
@@ -113,8 +114,7 @@ class OnPhone(Runtime):
             return []
         with tempfile.TemporaryDirectory() as scratch:
             Path(scratch, "etdump").write_bytes(dump)
-            with closing(stream("workbench.runtimes.etdump:read_etdump", Path(scratch, "etdump"))) as calls:
-                return list(calls)
+            return list(read_etdump(Path(scratch, "etdump")))
 
 
 class StockRunners(OnPhone):

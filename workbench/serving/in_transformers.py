@@ -3,6 +3,7 @@
 import json
 import sys
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from importlib.util import find_spec
 from typing import NamedTuple
@@ -15,7 +16,6 @@ from workbench.base.values import Row
 from workbench.model.checkpoint import load_tokenizer
 from workbench.serving.definitions import Test
 from workbench.serving.figures import of_requests, of_totals
-from workbench.serving.load import send
 from workbench.serving.server import serve
 
 
@@ -71,8 +71,8 @@ def server_command(source: str, device: str) -> list[str]:
     return [sys.executable, "-P", "-m", "transformers.cli.transformers", "serve", source, "--device", device]
 
 
-def online(source: str, device: str, test: Test, timeout: float) -> Iterator[Row]:
-    work, tokenizer = work_of(test), load_tokenizer(source)
+def _requests(source: str, work: Work) -> list[Row]:
+    tokenizer = load_tokenizer(source)
     ordinary = np.setdiff1d(np.arange(tokenizer.vocab_size), tokenizer.all_special_ids)
     drawn = np.random.default_rng(0).choice(ordinary, (work.repeats, work.input_tokens))
     # Random tokens split differently once they are text, so each prompt is cut to length again.
@@ -80,13 +80,22 @@ def online(source: str, device: str, test: Test, timeout: float) -> Iterator[Row
     fixed = {"model": source, "max_tokens": work.output_tokens, "temperature": 0, "stream": True}
     fixed |= {"generation_config": json.dumps({"min_new_tokens": work.output_tokens})}
     fixed |= {"stream_options": {"include_usage": True}}
-    bodies = [fixed | {"prompt": tokenizer.decode(each[: work.input_tokens])} for each in again]
-    with serve(server_command(source, device), timeout) as server:
-        try:
-            send(server.port, bodies[:1], np.inf, timeout)
-            for rate in test.rates:
-                timings, seconds = send(server.port, bodies, rate, timeout, work.concurrency)
-                yield of_requests(timings) | of_totals(timings, seconds)
-        except NativeError:
-            server.check_alive()
-            raise
+    return [fixed | {"prompt": tokenizer.decode(each[: work.input_tokens])} for each in again]
+
+
+def online(source: str, device: str, test: Test, timeout: float) -> Iterator[Row]:
+    from workbench.serving.load import send  # every command would wait for aiohttp's import
+
+    work = work_of(test)
+    with ThreadPoolExecutor(1) as thread:
+        made = thread.submit(_requests, source, work)  # importing transformers takes seconds on both sides
+        with serve(server_command(source, device), timeout) as server:
+            bodies = made.result()
+            try:
+                send(server.port, bodies[:1], np.inf, timeout)
+                for rate in test.rates:
+                    timings, seconds = send(server.port, bodies, rate, timeout, work.concurrency)
+                    yield of_requests(timings) | of_totals(timings, seconds)
+            except NativeError:
+                server.check_alive()
+                raise

@@ -8,14 +8,17 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from workbench.base.progress import track
+from workbench.measure.metrics import score_tokens
 from workbench.methods.calibration import Stream
 from workbench.methods.codes import round_activations
 from workbench.methods.importance import Watched, backpropagate
 from workbench.methods.layers import FloatLayers, Relayed
 from workbench.methods.static import StaticLayers
+from workbench.model.architecture import part_of
+from workbench.model.walk import batches
 from workbench.recipes.formats import Format
 from workbench.recipes.recipe import EMBEDDING, HEAD
-from workbench.steps.scoring import Reference, hidden_states, score_stage
+from workbench.steps.scoring import LOGITS_AT_ONCE
 
 _RUN = 8  # tokens whose effects are summed before squaring, since an error that repeats adds up through attention
 
@@ -96,16 +99,33 @@ class _Swapped(Relayed):
         return getattr(self.other if name == self.layer else self.base, kind)(name)
 
 
+@torch.no_grad()
 def measure_costs(
     before: FloatLayers, after: FloatLayers, layers: list[str], tokens: np.ndarray, description: str
 ) -> dict[str, np.ndarray]:
-    """The KL by window of really swapping each of these layers, alone."""
-    reference, found = Reference(before, hidden_states(before, tokens, description)), {}
-    for layer in track(layers, description, "layer"):
-        swapped = _Swapped(before, after, layer)
-        hidden = reference.hidden if layer == HEAD else hidden_states(swapped, tokens, layer)
-        found[layer] = score_stage(swapped, hidden, reference, tokens, layer)["kl"].mean(1, dtype=np.float64)
-    return found
+    """The KL by window of really swapping each of these layers, alone. All share the work that comes before theirs."""
+
+    def run(part: nn.Module, x: Tensor) -> Tensor:
+        return torch.cat([part(batch) for batch in batches(x)])
+
+    def swapped_in(name: str) -> dict[str, nn.Module]:
+        return {layer: _Swapped(before, after, layer).part(name) for layer in layers if part_of(layer) == name}
+
+    wanted, changed = torch.from_numpy(tokens).to(before.device), dict[str, Tensor]()
+    for name in track([EMBEDDING, *before.architecture.blocks], description, "block"):
+        part = before.part(name)
+        changed = {layer: run(part, x) for layer, x in changed.items()}
+        changed |= {layer: run(each, wanted) for layer, each in swapped_in(name).items()}
+        wanted = run(part, wanted)
+
+    head, heads, kl = before.part(HEAD), swapped_in(HEAD), {layer: list[Tensor]() for layer in layers}
+    size = LOGITS_AT_ONCE // before.architecture.vocabulary
+    for rows in track(torch.arange(tokens.size, device=before.device).split(size), description, "batch"):
+        reference = head(wanted.flatten(0, 1)[rows])
+        for layer in layers:
+            logits = heads.get(layer, head)(changed.get(layer, wanted).flatten(0, 1)[rows])
+            kl[layer].append(score_tokens(logits, reference, torch.zeros_like(rows))[0].clamp(min=0))
+    return {layer: torch.cat(each).view(tokens.shape).cpu().double().mean(1).numpy() for layer, each in kl.items()}
 
 
 @torch.no_grad()

@@ -14,8 +14,8 @@ from workbench.base.values import check_record
 
 PROGRAM, WEIGHTS, MANIFEST = "model.pte", "model.ptd", "manifest.json"
 MANIFEST_FORMAT = "quant-workbench export 1"
-_FIELDS = {"model": str, "name": str, "recipe": dict, "calibration": str | None, "target": str, "vocabulary": int}
-_FIELDS |= {"context": int, "prefill": int, "eos_ids": list, "files": list, "cpu_operators": dict}
+_FIELDS: dict[str, Any] = {"model": str, "name": str, "recipe": dict, "calibration": str | None, "target": str}
+_FIELDS |= {"vocabulary": int, "context": int, "prefill": int, "eos_ids": list, "files": list, "cpu_operators": dict}
 _OPENED_FIRST = PROGRAM, "config.json"
 
 
