@@ -14,6 +14,7 @@ import workbench as wb
 from tests import tiny
 from workbench.methods.gpu import missing_kernel
 from workbench.recipes.recipe import Scheme
+from workbench.runtimes.pretrained import PretrainedProgram
 
 FLOAT_TABLES = {"embedding": None, "head": None}
 FUSED_ONLY = wb.QuaRot(use=("R1", "R2"))
@@ -58,6 +59,14 @@ def test_plain_transformers_gives_the_convert_stages_logits(family, recipe, tmp_
         torch.testing.assert_close(got, want, atol=3e-4, rtol=0)
     assert f"{result.row()['kl']:.4f}" in (export.folder / "README.md").read_text()
     assert str(tmp_path) not in (export.folder / "README.md").read_text() + (export.folder / "config.json").read_text()
+
+
+def test_int8_activations_are_scored_in_the_type_that_a_server_uses(tmp_path):
+    study = wb.Study(tiny.save(tiny.make_model().bfloat16(), tmp_path), evaluation=wb.Text(windows=2))
+    export = study.add({"int8": wb.PRESETS["int8"].replace(**FLOAT_TABLES)})[0].export("torchao")
+    tokens, served = tiny.random_tokens(1, 20), transformers.AutoModelForCausalLM.from_pretrained(export.folder)
+    assert served.dtype == torch.bfloat16
+    assert PretrainedProgram(export.folder).feed(tokens[0].tolist(), 0).equal(served(tokens).logits[0, -1].float())
 
 
 def test_the_device_stage_reloads_a_bf16_multimodal_source_as_text(tmp_path):

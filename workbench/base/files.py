@@ -40,7 +40,7 @@ def check_size(path: Path, limit_mb: int) -> Path:
 def check_room(folder: Path, size: float, what: str) -> None:
     if size > (free := shutil.disk_usage(folder).free):
         raise UserError(
-            f"{what} needs about {size / 1e9:.1f} GB in {folder}, which has {free / 1e9:.1f} free. "
+            f"{what} needs about {size / 1e6:,.0f} MB in {folder}, which has {free / 1e6:,.0f} free. "
             "Make room, or choose another folder."
         )
 

@@ -13,6 +13,7 @@ from workbench.methods.gpu import gpu_tensor
 from workbench.recipes.formats import FP8
 from workbench.recipes.recipe import Scheme
 from workbench.runtimes.feeding import WholeChunks
+from workbench.runtimes.launch import default_device
 
 
 def load_model(source: str | Path, device: str, dtype: torch.dtype | str = "auto") -> Any:
@@ -34,7 +35,9 @@ def _load_in_fp32(folder: Path) -> Any:
 class PretrainedProgram(WholeChunks):
     def __init__(self, folder: Path) -> None:
         super().__init__(folder)
-        self.model = load_model(folder, "cuda") if torch.cuda.is_available() else _load_in_fp32(folder)
+        # torchao's int8 kernel subtracts the activations' zero points in the saved type, and fp32 would hide that loss.
+        as_saved = default_device() != "cpu" or self.manifest["scheme"][1]
+        self.model = load_model(folder, default_device()) if as_saved else _load_in_fp32(folder)
         self.cache = DynamicCache()  # without a config it keeps every position, so it can be cut back
 
     @torch.no_grad()

@@ -79,12 +79,16 @@ class TorchAO(Target):
         return None
 
     def caveat(self, plan: Plan) -> str | None:
-        if not any(any(plan.schemes[table]) for table in (EMBEDDING, HEAD)):
-            return None
-        return (
+        tables = (
             "Servers keep the embedding and the head in float, so theirs are stored rounded and widened again, and "
             "the head's input is not rounded. With `embedding=None, head=None` the file is better, and no larger."
         )
+        activations = (
+            "In a bf16 model, torchao's kernel for int8 activations adds rounding that the convert stage, in fp32, "
+            "does not have. `activations=None` avoids it."
+        )
+        found = [tables] * any(any(plan.schemes[table]) for table in (EMBEDDING, HEAD))
+        return " ".join(found + [activations] * (block_scheme(plan).activations == Int(8))) or None
 
     def megabytes(self, plan: Plan) -> float:
         """With float tensors of 16 bits."""
