@@ -47,4 +47,4 @@ class PretrainedProgram(WholeChunks):
         elif extra := self.cache.get_seq_length() - start:
             self.cache.crop(-extra)
         inputs = torch.tensor([tokens], device=self.model.device)
-        return self.model(inputs, past_key_values=self.cache).logits[0].float().cpu()
+        return self.model(inputs, cache=self.cache).logits[0].float().cpu()
