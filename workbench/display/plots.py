@@ -133,7 +133,7 @@ def scores(rows: list[Row], by: str, ax: Axes | None = None) -> Axes:
         ax.errorbar(row["value"], position, xerr=_margins(row, "value"), fmt="o", color=color, capsize=3)
     _label_rows(ax, [row[by] for row in rows])
     if rows[0]["kind"] == "share":
-        ax.xaxis.set_major_formatter("{x:.0%}")
+        ax.xaxis.set_major_formatter("{x:.1%}")
     marked = " (orange: really worse)" if any(row["verdict"] == "worse" for row in rows) else ""
     ax.set_xlabel(f"{rows[0]['task']}, {rows[0]['metric']}{marked}", parse_math=False)
     return ax
