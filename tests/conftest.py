@@ -1,3 +1,4 @@
+import gc
 import os
 
 # Before torch loads, as in the runtime's child process: a BLAS with threads of its own makes attention's last bit
@@ -13,6 +14,10 @@ from tests import tiny
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # by now the libraries are imported, and they are most of what each collection would search
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -1,5 +1,7 @@
 """Run native code in a child process, so that an abort or its chatter cannot reach a notebook."""
 
+import atexit
+import gc
 import os
 import pickle
 import pkgutil
@@ -9,6 +11,7 @@ import tempfile
 import threading
 import time
 from collections.abc import Generator, Mapping
+from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 from typing import Any
 
@@ -16,35 +19,92 @@ import psutil
 
 from workbench.base.errors import NativeError, UserError
 
+_KEPT_SECONDS, _KEPT_BYTES = 300, 1e9
+
+
+class _Child:
+    expiry: threading.Timer  # while it is idle
+
+    def __init__(self, environment: Mapping[str, str]) -> None:
+        command = [sys.executable, "-P", "-c", f"from workbench.base.isolation import serve; serve({os.getpid()})"]
+        environment = {**os.environ, **environment, "PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
+        self.log, pipe = tempfile.TemporaryFile(), subprocess.PIPE  # noqa: SIM115
+        self.process: Any = subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=self.log, env=environment)
+
+    def call(self, function: str, arguments: tuple[Any, ...]) -> Generator[Any, None, None]:
+        request = pickle.dumps((Path.cwd(), function, pickle.dumps(arguments)))
+        self.log.seek(0)
+        self.log.truncate()
+        try:
+            self.process.stdin.write(request)
+            self.process.stdin.flush()
+            while (message := pickle.load(self.process.stdout))[0] == "item":
+                yield message[1]
+        except (BrokenPipeError, EOFError, pickle.UnpicklingError):
+            status = self.process.wait()
+            self.log.seek(0)
+            tail = "\n".join(self.log.read().decode(errors="replace").strip().splitlines()[-12:])
+            raise NativeError(f"The child process stopped with status {status}. Its last output:\n{tail}") from None
+        if message[0] == "refused":
+            raise UserError(message[1])
+
+    def close(self) -> None:
+        with suppress(BrokenPipeError), self.log, self.process:
+            self.process.kill()
+
+
+_idle: list[_Child] = []  # whoever takes a child out owns it
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_idle.clear)
+
 
 def stream(function: str, *arguments: Any, environment: Mapping[str, str] | None = None) -> Generator[Any, None, None]:
     """Yield what the generator "module:name" yields in a fresh process, which dies with this iterator.
 
     It goes by name so that this process never imports it.
     """
-    command = [sys.executable, "-P", "-c", "from workbench.base.isolation import serve; serve()"]
-    environment = {**os.environ, **(environment or {}), "PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
-    with tempfile.TemporaryFile() as request, tempfile.TemporaryFile() as log:
-        pickle.dump((os.getpid(), function, arguments), request)
-        request.seek(0)
-        with subprocess.Popen(command, stdin=request, stdout=subprocess.PIPE, stderr=log, env=environment) as child:
-            assert child.stdout is not None
-            try:
-                while (message := pickle.load(child.stdout))[0] == "item":
-                    yield message[1]
-            except (EOFError, pickle.UnpicklingError):
-                status = child.wait()
-                log.seek(0)
-                tail = "\n".join(log.read().decode(errors="replace").strip().splitlines()[-12:])
-                raise NativeError(f"The child process stopped with status {status}. Its last output:\n{tail}") from None
-            finally:
-                child.kill()
-    if message[0] == "refused":
-        raise UserError(message[1])
+    with closing(_Child(environment or {})) as child:
+        yield from child.call(function, arguments)
 
 
-def serve() -> None:
+def stream_warm(function: str, *arguments: Any) -> Generator[Any, None, None]:
+    """The same, for work that is slow to import and leaves no state. A process that ends well is kept for the next."""
+    child = _take_idle() or _Child({})
+    with ExitStack() as unless_kept:
+        unless_kept.callback(child.close)
+        yield from child.call(function, arguments)
+        if psutil.Process(child.process.pid).memory_info().rss < _KEPT_BYTES:
+            unless_kept.pop_all()
+            _idle.append(child)
+            child.expiry = threading.Timer(_KEPT_SECONDS, _expire, [child])
+            child.expiry.daemon = True
+            child.expiry.start()
+
+
+def _take_idle() -> _Child | None:
+    with suppress(IndexError):
+        while (child := _idle.pop()).process.poll() is not None:  # an interrupt reaches idle children too
+            child.close()
+        child.expiry.cancel()
+        return child
+    return None
+
+
+def _expire(child: _Child) -> None:
+    with suppress(ValueError):
+        _idle.remove(child)
+        child.close()
+
+
+@atexit.register
+def _end_idle() -> None:
+    for child in list(_idle):
+        _expire(child)
+
+
+def serve(parent: int) -> None:
     """The child's side. Messages keep the real standard output; whatever libraries print goes to the log."""
+    threading.Thread(target=_exit_with, args=(parent,), daemon=True).start()
     with os.fdopen(os.dup(1), "wb") as replies:
         os.dup2(2, 1)
 
@@ -52,14 +112,26 @@ def serve() -> None:
             pickle.dump((kind, value), replies, protocol=pickle.HIGHEST_PROTOCOL)
             replies.flush()
 
-        parent, function, arguments = pickle.load(sys.stdin.buffer)
-        threading.Thread(target=_exit_with, args=(parent,), daemon=True).start()
-        try:
-            for item in pkgutil.resolve_name(function)(*arguments):
-                send("item", item)
-            send("done")
-        except UserError as error:
-            send("refused", str(error))
+        while sys.stdin.buffer.peek():  # type: ignore[attr-defined]
+            folder, function, arguments = pickle.load(sys.stdin.buffer)
+            os.chdir(folder)
+            try:
+                for item in _import(function)(*pickle.loads(arguments)):
+                    send("item", item)
+                send("done")
+            except UserError as error:
+                send("refused", str(error))
+            gc.collect()  # so that an idle process holds no file open
+    os._exit(0)
+
+
+def _import(function: str) -> Any:
+    """Modules never become garbage, and searching them for it would take a quarter of their import."""
+    gc.disable()
+    found = pkgutil.resolve_name(function)
+    gc.freeze()
+    gc.enable()
+    return found
 
 
 def _exit_with(parent: int) -> None:

@@ -1,5 +1,6 @@
 """The command line. Commands import what they need, so that --help is instant."""
 
+import gc
 import sys
 from pathlib import Path
 from typing import Annotated, Any
@@ -350,3 +351,5 @@ def main() -> None:
     except (WorkbenchError, OSError) as error:
         print(f"Error: {error}", file=sys.stderr)
         sys.exit(2 if isinstance(error, UserError) else 1)
+    finally:
+        gc.freeze()  # or Python would search all of torch for garbage as it exits

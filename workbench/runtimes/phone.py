@@ -16,7 +16,7 @@ from filelock import FileLock
 
 from workbench.base.errors import NativeError, UserError
 from workbench.base.files import user_path
-from workbench.base.isolation import stream
+from workbench.base.isolation import stream_warm
 from workbench.base.keys import digest
 from workbench.base.store import Store
 from workbench.measure.requests import Prompt
@@ -150,7 +150,9 @@ class StockRunners(OnPhone):
 
         def write(folder: Path) -> None:
             list(
-                stream("workbench.targets.lowering.programs:write_single_step", self.folder / PROGRAM, folder / PROGRAM)
+                stream_warm(
+                    "workbench.targets.lowering.programs:write_single_step", self.folder / PROGRAM, folder / PROGRAM
+                )
             )
 
         self.phone.files_for("executor_runner")

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from workbench.analysis import diagnosis as rows
-from workbench.base.isolation import stream
+from workbench.base.isolation import stream_warm
 from workbench.base.keys import digest, version_of
 from workbench.base.progress import track
 from workbench.base.values import Row
@@ -97,7 +97,7 @@ class Diagnoser:
                 folder,
                 out,
             )
-            with closing(stream(*job)) as done:
+            with closing(stream_warm(*job)) as done:
                 list(track(done, f"{self.model.name}: reading the export", "block", len(parts)))
 
         key = digest(self.model.key, files_key(folder, store), lowering_version())

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
 
 from workbench.base.errors import UserError
-from workbench.base.isolation import stream
+from workbench.base.isolation import stream, stream_warm
 from workbench.base.store import Store
 from workbench.model.architecture import Architecture
 from workbench.model.plan import Plan
@@ -54,6 +54,7 @@ class Target(ABC):
     title: ClassVar[str]
     delegate: ClassVar[str]  # the name under which ExecuTorch's runtime registers it
     runs_on: ClassVar[str] = ""  # where to turn when this machine's runtime lacks it
+    lowers_warm: ClassVar[bool] = False  # whether one process may lower for it again and again
     float_bytes: ClassVar[int] = 4
     scale_bytes: ClassVar[int] = 4
 
@@ -77,6 +78,8 @@ class Target(ABC):
     def write(self, job: "Job", folder: Path, *extra: Any) -> Generator[dict[str, Any], None, None]:
         """Yields after each part, and last of all what the manifest says about the program."""
         writer = f"workbench.targets.lowering.{self.name}:write_program"
+        if self.lowers_warm:
+            return stream_warm(writer, job, self, folder, *extra)
         return stream(writer, job, self, folder, *extra, environment=self.environment(job.store))
 
     def toolchain(self) -> str | None:

@@ -12,6 +12,7 @@ _PROGRAM_BYTES_PER_PART, _BYTES_PER_ADAPTER, _BYTES_PER_BLOCK_FOR_CACHE = 32_000
 
 class XNNPACK(Target):
     name, title, delegate = "xnnpack", "XNNPACK", "XnnpackBackend"
+    lowers_warm = True
 
     def refusal(self, plan: Plan) -> str | None:
         if plan.static:
