@@ -112,7 +112,7 @@ def serve(parent: int) -> None:
             pickle.dump((kind, value), replies, protocol=pickle.HIGHEST_PROTOCOL)
             replies.flush()
 
-        while sys.stdin.buffer.peek():  # type: ignore[attr-defined]
+        while sys.stdin.buffer.peek():  # type: ignore[union-attr]
             folder, function, arguments = pickle.load(sys.stdin.buffer)
             os.chdir(folder)
             try:

@@ -6,6 +6,7 @@ from torch import Tensor, nn
 
 from workbench.methods.codes import round_activations
 from workbench.methods.hadamard import Hadamard
+from workbench.methods.speed import linear
 from workbench.model.architecture import Site
 from workbench.model.checkpoint import Checkpoint
 from workbench.model.decoder import RMSNorm, build_part
@@ -44,7 +45,7 @@ class Linear(nn.Module):
         return self.weight
 
     def forward(self, x: Tensor) -> Tensor:
-        return F.linear(self.rounding(x), self.effective_weight(), self.bias)
+        return linear(self.rounding(x), self.effective_weight(), self.bias)
 
 
 class Table(nn.Module):

@@ -1,8 +1,51 @@
-"""How fast this machine multiplies matrices."""
+"""How this machine multiplies matrices, and how fast."""
 
 import time
+from contextlib import nullcontext
+from typing import Any
 
 import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+
+_CPU = torch.cpu.get_capabilities()
+_PREFERS_ONEDNN = torch.backends.mkldnn.is_available() and "AMD" in _CPU.get("cpu_name", "") and _CPU.get("avx512_f")
+# oneDNN keeps a kernel for each shape, and a thousand of those pin gigabytes of heap. So rows are padded.
+_FEW_ROWS, _ROW_STEP = 8, 64
+_LEAST_WEIGHTS, _LEAST_PRODUCTS = 2**21, 2**27  # below both, the detour costs more than it saves
+
+
+class _InOneDNN(TorchDispatchMode):
+    """A mode, because torchao's tensors do their own rounding and only then multiply."""
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # or the first product would import it
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in (torch.ops.aten.mm.default, torch.ops.aten.addmm.default) and not (types or kwargs):
+            *bias, x, transposed = args
+            if (rows := len(x)) > _FEW_ROWS and rows % _ROW_STEP:
+                x = F.pad(x, (0, 0, 0, -rows % _ROW_STEP))
+            return torch.ops.mkldnn._linear_pointwise(x, transposed.T, next(iter(bias), None), "none", [], "")[:rows]
+        return func(*args, **kwargs or {})
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """`F.linear`, in the same precision. torch's default, MKL, leaves AVX-512 unused on AMD's processors."""
+    with _InOneDNN() if _gains(x, weight) else nullcontext():
+        return F.linear(x, weight, bias)
+
+
+def _gains(x: Tensor, weight: Tensor) -> bool:
+    is_traced = torch.compiler.is_compiling() or type(x) is not Tensor
+    if is_traced or not (_PREFERS_ONEDNN and x.is_cpu and x.dtype == torch.float32):
+        return False
+    rows = x.shape[:-1].numel()
+    if 0 < rows <= _FEW_ROWS:
+        return weight.numel() >= _LEAST_WEIGHTS
+    return rows >= _ROW_STEP and rows * weight.numel() >= _LEAST_PRODUCTS
 
 
 def operations_per_second(device: str) -> float:

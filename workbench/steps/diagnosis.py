@@ -11,6 +11,7 @@ from workbench.analysis import diagnosis as rows
 from workbench.base.isolation import stream_warm
 from workbench.base.keys import digest, version_of
 from workbench.base.progress import track
+from workbench.base.store import Arrays
 from workbench.base.values import Row
 from workbench.display.diagnosis import Diagnosis
 from workbench.measure.requests import Prompt, shared_length
@@ -134,7 +135,13 @@ class Diagnoser:
             from workbench.steps.scoring import Reference, hidden_states, score_program, score_stage
 
             before = pipeline.layers(self.model, self.against)
-            reference = Reference(before, hidden_states(before, tokens, f"{name}: running {self.against}"))
+
+            def run_before() -> Arrays:
+                return {"hidden": hidden_states(before, tokens, f"{name}: running {self.against}")}
+
+            engine = pipeline.engine(self.model, self.against)  # the float one is every recipe's
+            key = digest(engine.key, version_of(".steps.scoring"), tokens.tolist())
+            reference = Reference(before, engine.store.arrays("references", key, run_before)["hidden"])
             if self.runtime:
                 scores = score_program(self.runtime, reference, tokens, f"{name}: scoring device")
             else:

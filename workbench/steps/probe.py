@@ -13,6 +13,7 @@ from workbench.methods.calibration import Stream
 from workbench.methods.codes import round_activations
 from workbench.methods.importance import Watched, backpropagate
 from workbench.methods.layers import FloatLayers, Relayed
+from workbench.methods.speed import linear
 from workbench.methods.static import StaticLayers
 from workbench.model.architecture import part_of
 from workbench.model.walk import batches
@@ -61,7 +62,7 @@ class _Costed(Watched):
         wanted = output if self.before is self.base else run(self.before)
         error, of_inputs = run(self.after) - wanted, torch.zeros_like(wanted)
         if format := self.roundings.get(name):
-            of_inputs = F.linear(round_activations(x, format) - x, self.base.weight(name))
+            of_inputs = linear(round_activations(x, format) - x, self.base.weight(name), None)
         elif isinstance(self.after, StaticLayers):
             of_inputs = wanted + error - run(self.after.prepared)
         self.found[name][:, self.window] = (
