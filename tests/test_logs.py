@@ -81,6 +81,12 @@ def test_impossible_values_are_flagged_and_left_out():
     assert wb.read_logs(report(sampling=5000)[0]).rows[0]["sampling_ms"] is None  # longer than the run
 
 
+def test_a_long_log_shows_its_first_runs_and_the_means_of_all():
+    found = wb.read_logs("\n".join([report(decode=5000)[0]] * 100 + [report(decode=2500, sampling=-1)[0]] * 100))
+    assert (len(found.rows), str(found).count("14 + 50")) == (200, 100)
+    assert "pasted log 1 200 100 70.00 15.00 (14.30 to 15.70)" in " ".join(str(found).split())
+
+
 def test_a_line_that_was_cut_short_gives_no_wrong_figure():
     one_line, _ = report()
     (whole,) = wb.read_logs(one_line).rows
