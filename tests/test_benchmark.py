@@ -64,6 +64,12 @@ def test_a_baseline_that_checks_nothing_does_not_pass_and_is_never_replaced(llam
         wb.bench(llama, "int8", out=tmp_path / "notes.json")
 
 
+def test_a_baseline_with_text_for_a_figure_is_refused(llama, baseline, tmp_path):
+    (tmp_path / "edited.json").write_text(json.dumps([json.loads(baseline.read_text())[0] | {"mb": "1 MB"}]))
+    with pytest.raises(wb.UserError, match="'1 MB' as its 'mb'"):
+        wb.bench(llama, "int8", baseline=tmp_path / "edited.json")
+
+
 def test_two_profiles_compare_operator_by_operator(study):
     before, after = (
         each.export("xnnpack", context=64, prefill=16).profile() for each in study.add(["float", "int4-rtn"])

@@ -152,6 +152,21 @@ def test_damaged_files_are_computed_again(llama, tmp_path, job):
         assert job(llama, tmp_path) == want
 
 
+def test_a_destination_inside_a_file_is_refused_before_any_work(llama, tmp_path):
+    (file := tmp_path / "study.toml").write_text(f'model = "{llama}"\nrecipes = ["int8"]')
+    (result,) = open_study(llama, tmp_path).add("int8")
+    for write in (
+        partial(result.export, "xnnpack", file / "out"),
+        partial(result.save, file / "saved"),
+        partial(result.recipe.save, file / "recipe.toml"),
+        partial(write_report, file, file / "report.html", tmp_path / "store"),
+        partial(wb.bench, llama, "int8", out=file / "bench.json", store=tmp_path / "store"),
+    ):
+        with pytest.raises(wb.UserError, match=r"study\.toml is a file"):
+            write()
+    assert not list(tmp_path.glob("store/*/codes"))
+
+
 def test_two_processes_share_a_store(llama, tmp_path):
     def job():
         return quantize(llama, tmp_path / "shared"), open_study(llama, tmp_path / "shared").add({"a": TRAINED})[0].row()

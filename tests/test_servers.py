@@ -168,6 +168,14 @@ def test_reads_vllms_result_files(tmp_path):
     assert "2,000" in str(wb.read_vllm(tmp_path / "a.json"))
     with pytest.raises(wb.UserError, match="not a result of"):
         wb.read_vllm([tmp_path / "a.json", tmp_path / "b.json"])
+    (tmp_path / "b.json").write_text('{"requests_per_second": "n/a", "tokens_per_second": 2}')
+    with pytest.raises(wb.UserError, match="n/a"):
+        wb.read_vllm(tmp_path / "b.json")
+
+
+def test_only_needs_files_to_choose_from():
+    with pytest.raises(wb.UserError, match="Give those as `tests`"):
+        wb.serve_bench({"m": "absent"}, only="latency*")
 
 
 def test_a_server_does_not_outlive_a_killed_parent():

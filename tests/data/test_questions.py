@@ -50,6 +50,13 @@ def test_what_is_ambiguous_or_wrong_is_refused(tmp_path, text, message):
         read(tmp_path, "mine.csv", text)
 
 
+@pytest.mark.parametrize("field", ["label", "activity_label", "ctx_b"])
+def test_an_empty_field_of_a_public_task_is_refused(tmp_path, field):
+    first, second = task_files.items("hellaswag", 2)
+    with pytest.raises(wb.UserError, match="Item 2"):
+        read_questions(wb.Task(task_files.write([first, second | {field: None}], tmp_path / "hellaswag.jsonl")))
+
+
 def test_passages_are_kept_and_other_columns_are_named(tmp_path):
     (tmp_path / "mine.csv").write_text("passage,prompt,question,A,B,answer,page\nP,R,Q,x,y,B,12\n")
     want = "own", [Question("P\nR\nQuestion: Q\nAnswer:", ["x", "y"], 1)], ["page"]

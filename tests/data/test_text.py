@@ -113,6 +113,11 @@ def test_unknown_sources(source, message):
         read(source)
 
 
+def test_an_empty_name_is_not_the_current_folder():
+    with pytest.raises(wb.UserError, match="source"):
+        wb.Text("")
+
+
 @pytest.mark.parametrize("reader", [read, wb.read_logs, wb.Recipe.load, lambda file: wb.Task(file).parts()])
 def test_a_file_past_the_limit_is_refused_unread(tmp_path, reader):
     with (file := tmp_path / "huge.txt").open("wb") as sparse:

@@ -76,6 +76,19 @@ def test_end_tokens_include_the_tokenizers_own(copy):
     assert wb.Study(copy)._pipeline.checkpoint.special_tokens["eos_ids"] == [7, 9, 1]
 
 
+def test_an_index_without_its_shards_names_is_named(copy):
+    (copy / "model.safetensors").rename(copy / "first.safetensors")
+    (copy / "model.safetensors.index.json").write_text('{"weight_map": null}')
+    with pytest.raises(wb.UserError, match="no weight_map"):
+        wb.Study(copy)
+
+
+def test_an_end_token_given_as_text_is_named(copy):
+    (copy / "generation_config.json").write_text('{"eos_token_id": "</s>"}')
+    with pytest.raises(wb.UserError, match="'</s>' as a start or end token"):
+        wb.Study(copy).add("int8")[0].export("xnnpack")
+
+
 def test_nan_weights_are_named(copy):
     edit_weights(copy, lambda tensors: tensors["model.layers.1.mlp.up_proj.weight"][3].fill_(torch.nan))
     with pytest.raises(wb.UserError, match=r"layers\.1\.mlp\.up_proj.*NaN"):
