@@ -9,6 +9,7 @@ from executorch.runtime import Runtime
 
 import workbench as wb
 from tests import tiny
+from workbench.base.isolation import collector_paused
 from workbench.runtimes.host import HostProgram
 from workbench.targets.kernels import load_kernels
 from workbench.targets.lowering.layers import part_weights
@@ -37,6 +38,7 @@ class WholeModel(torch.nn.Module):
         return signals["logits"]
 
 
+@collector_paused()
 def stock_logits(result):
     load_kernels()
     inputs, axes = example_inputs(result.plan.architecture, ["tokens", "position"], LENGTHS)

@@ -10,8 +10,8 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Generator, Mapping
-from contextlib import ExitStack, closing, suppress
+from collections.abc import Generator, Iterator, Mapping
+from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -115,8 +115,11 @@ def serve(parent: int) -> None:
         while sys.stdin.buffer.peek():  # type: ignore[union-attr]
             folder, function, arguments = pickle.load(sys.stdin.buffer)
             os.chdir(folder)
+            with collector_paused():
+                generator = pkgutil.resolve_name(function)
+                gc.freeze()  # modules never become garbage
             try:
-                for item in _import(function)(*pickle.loads(arguments)):
+                for item in generator(*pickle.loads(arguments)):
                     send("item", item)
                 send("done")
             except UserError as error:
@@ -125,13 +128,14 @@ def serve(parent: int) -> None:
     os._exit(0)
 
 
-def _import(function: str) -> Any:
-    """Modules never become garbage, and searching them for it would take a quarter of their import."""
+@contextmanager
+def collector_paused() -> Iterator[None]:
+    """For imports and tracing, which make millions of small objects that live to the end."""
     gc.disable()
-    found = pkgutil.resolve_name(function)
-    gc.freeze()
-    gc.enable()
-    return found
+    try:
+        yield
+    finally:
+        gc.enable()
 
 
 def _exit_with(parent: int) -> None:

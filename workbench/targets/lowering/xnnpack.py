@@ -7,10 +7,13 @@ from collections.abc import Iterator
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch import Tensor
+from torch._export import utils as export_utils
 
+from workbench.base.isolation import collector_paused
 from workbench.base.keys import digest
 from workbench.methods.codes import Codes, storable
 from workbench.model.architecture import Architecture
@@ -55,9 +58,11 @@ def _lower(plan: Plan, part: str, lengths: Lengths, folder: Path) -> None:
     load_kernels()
     weights = _stand_ins(plan, part)
     piece = build_piece(plan, part, weights, lengths)
-    save_template(
-        trace(piece, plan.architecture, lengths), part_constants(part, weights), piece.reads, piece.writes, folder
-    )
+    # In every pass, torch lists all operators again for each namespace, in case one has been added.
+    list_once = patch.object(export_utils, "_materialize_cpp_cia_ops", cache(export_utils._materialize_cpp_cia_ops))
+    with list_once, collector_paused():
+        traced = trace(piece, plan.architecture, lengths)
+        save_template(traced, part_constants(part, weights), piece.reads, piece.writes, folder)
 
 
 def _graph_key(plan: Plan, part: str, lengths: Lengths) -> str:
