@@ -267,7 +267,7 @@ def serve_bench(
     prompts: int = 16,
     engine: Annotated[str, typer.Option(help="vllm or transformers.  [default: vllm, if installed]")] = "auto",
     calibration: Calibration = "builtin",
-    device: Device = "cpu",
+    device: Annotated[str, typer.Option(help="Where to quantize. Timing is on a GPU if there is one.")] = "cpu",
     store: StoreFolder = None,
     as_json: Json = False,
 ) -> None:
