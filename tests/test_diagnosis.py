@@ -115,3 +115,13 @@ def test_convert_against_prepare_and_refusals(study):
     assert "No linear layer differs" in result.diagnose("convert", "prepare").verdict
     with pytest.raises(wb.UserError, match="stage before prepare"):
         result.diagnose("prepare", "convert")
+
+
+def test_recipes_share_the_float_run_and_get_their_own_figures(llama, tmp_path):
+    def diagnose(recipe, store, context=32):
+        study = wb.Study(llama, evaluation=wb.Text(windows=2), store=tmp_path / store)
+        return study.add(recipe)[0].diagnose(context=context).by_position
+
+    assert diagnose("int8", "used") != diagnose("int4-rtn", "used") == diagnose("int4-rtn", "new")
+    assert len(list(tmp_path.glob("used/*/references/*/"))) == 1
+    assert diagnose("int4-rtn", "used", 48) == diagnose("int4-rtn", "another", 48)
