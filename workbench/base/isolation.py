@@ -75,9 +75,9 @@ def stream_warm(function: str, *arguments: Any) -> Generator[Any, None, None]:
         yield from child.call(function, arguments)
         if psutil.Process(child.process.pid).memory_info().rss < _KEPT_BYTES:
             unless_kept.pop_all()
-            _idle.append(child)
             child.expiry = threading.Timer(_KEPT_SECONDS, _expire, [child])
             child.expiry.daemon = True
+            _idle.append(child)  # from here, another thread may take it
             child.expiry.start()
 
 

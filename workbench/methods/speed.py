@@ -33,7 +33,7 @@ class _InOneDNN(TorchDispatchMode):
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """`F.linear`, in the same precision. torch's default, MKL, leaves AVX-512 unused on AMD's processors."""
+    """`F.linear`, in the same precision. On AMD's AVX-512 processors, oneDNN is faster than torch's default, MKL."""
     with _InOneDNN() if _gains(x, weight) else nullcontext():
         return F.linear(x, weight, bias)
 
