@@ -35,8 +35,8 @@ def test_the_choice_is_the_best_that_fits(study):
     def cost(formats):
         return sum(costs[layer][str(format)] for layer, format in formats.items())
 
-    for budget in sorted(TARGET.megabytes(mix) + 1e-6 for mix in mixes)[::30]:
-        best = min(cost(mix.chosen) for mix in mixes if TARGET.megabytes(mix) <= budget)
+    for budget in sorted(TARGET.size(mix).most + 1e-6 for mix in mixes)[::30]:
+        best = min(cost(mix.chosen) for mix in mixes if TARGET.size(mix).most <= budget)
         assert cost(choose_formats(Plan(pinned.replace(max_mb=budget), architecture), costs)) == pytest.approx(
             best, rel=2e-3
         )
@@ -47,7 +47,7 @@ def test_spare_bytes_go_to_the_sensitive_layer_and_the_files_fit(tmp_path):
     model.model.layers[1].mlp.down_proj.weight.mul_(8)
     study = wb.Study(tiny.save(model, tmp_path))
     (uniform,) = study.add("auto")
-    budget = TARGET.megabytes(uniform.plan) + 0.004
+    budget = TARGET.size(uniform.plan).most + 0.004
     (mixed,) = study.add({"mixed": wb.PRESETS["auto"].replace(max_mb=budget)})
     assert mixed.plan.schemes["model.layers.1.mlp.down_proj"].weights == wb.Int(8)
     assert mixed.row()["kl"] < 0.7 * uniform.row()["kl"]
@@ -61,6 +61,6 @@ def test_a_budget_that_nothing_fits_is_refused_with_one_that_works(study):
     with pytest.raises(wb.UserError, match=r"No mix fits in 0.01 MB") as refusal:
         study.add({"tiny": RTN.replace(max_mb=0.01)})
     smallest = float(str(refusal.value).split("Allow ")[1].split()[0])
-    assert TARGET.megabytes(study.add({"fits": RTN.replace(max_mb=smallest)})[0].plan) <= smallest
+    assert TARGET.size(study.add({"fits": RTN.replace(max_mb=smallest)})[0].plan).most <= smallest
     with pytest.raises(wb.UserError, match="mixes formats for XNNPACK"):
         study.add({"fp8": wb.PRESETS["fp8"].replace(max_mb=1)})

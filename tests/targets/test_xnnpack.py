@@ -60,7 +60,8 @@ def test_other_formats(study, changes):
     export = result.export("xnnpack", **LENGTHS)
     got = device_logits(export, tokens)
     assert_close_but_for_flipped_roundings(got, result.module()(tokens), result.module("float")(tokens))
-    assert export.mb <= result.check("xnnpack")[0].megabytes(result.plan)
+    least, most = result.check("xnnpack")[0].size(result.plan)
+    assert least <= export.mb <= most
 
 
 @pytest.mark.parametrize(
@@ -80,7 +81,8 @@ def test_rotations_scales_adapters_and_the_int8_cache(family, changes, tmp_path)
     export = result.export("xnnpack", **LENGTHS)
     got = device_logits(export, tokens)
     assert_close_but_for_flipped_roundings(got, result.module()(tokens), result.module("float")(tokens))
-    assert export.mb <= result.check("xnnpack")[0].megabytes(result.plan)
+    least, most = result.check("xnnpack")[0].size(result.plan)
+    assert least <= export.mb <= most
     assert ("llama::custom_quantized_sdpa" in export.manifest["cpu_operators"]) == ("kv_cache" in changes)
 
 

@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from workbench.base.values import Row
-from workbench.measure.outcomes import TOO_FEW, Change, Outcome, change
-from workbench.measure.statistics import Interval
+from workbench.measure.outcomes import Change, Outcome, change
+from workbench.measure.statistics import TOO_FEW, Interval, is_too_wide
 
 _UNPAIRED = ["against", "change", "change_low", "change_high", "lost", "gained", "p_value", "verdict", "items_needed"]
 
@@ -80,7 +80,9 @@ def _sentence(outcome: Outcome, changes: list[tuple[str, str, Change]], in_seque
 
     def spell(before: str, after: str, found: Change) -> str:
         mean, low, high = spell_change(found.interval, outcome.kind)
-        return f"from {before} to {after}, {outcome.metric} changes by {mean}{unit} (95% interval {low} to {high})"
+        is_vague = outcome.kind == "perplexity" and is_too_wide(1 + found.interval.low, 1 + found.interval.high)
+        interval = f"{TOO_FEW} its size" if is_vague else f"95% interval {low} to {high}"
+        return f"from {before} to {after}, {outcome.metric} changes by {mean}{unit} ({interval})"
 
     opening = f"{outcome.task}, {len(outcome.items):,} items:"
     real = [each for each in changes if each[2].verdict in ("worse", "better")]

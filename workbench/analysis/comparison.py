@@ -47,8 +47,10 @@ def compare(rows: list[Row], scores: Mapping[str, Arrays]) -> list[Row]:
     return [row | added[row["recipe"]] for row in rows]
 
 
-def within_limits(rows: list[Row], limits: Mapping[str, float | None]) -> tuple[list[Row], list[str]]:
-    """The rows that keep to every limit, and each limit in words. Those on speed are lower limits."""
+def within_limits(
+    rows: list[Row], limits: Mapping[str, float | None], left_out: dict[str, str]
+) -> tuple[list[Row], list[str]]:
+    """The rows that keep to every limit, and each limit in words. `left_out` gains the others, each with the reason."""
     phrases = []
     for name, limit in limits.items():
         if limit is None:
@@ -57,7 +59,9 @@ def within_limits(rows: list[Row], limits: Mapping[str, float | None]) -> tuple[
             raise UserError("There is no KL without the float model. Set `max_perplexity` instead.")
         sign, phrase = -1 if name.endswith("tok_s") else 1, _LIMITS[name].format(limit)
         closest = min(rows, key=lambda row: np.nan_to_num(sign * row[name], nan=np.inf))
-        if not (rows := [row for row in rows if sign * row[name] <= sign * limit]):
+        for row in (row for row in rows if not sign * row[name] <= sign * limit):
+            left_out[row["recipe"]] = f"It needs {phrase}, and has {row[name]:.4g}."
+        if not (rows := [row for row in rows if row["recipe"] not in left_out]):
             raise UserError(
                 f"No candidate has {phrase}. The closest, {closest['recipe']}, has {closest[name]:.4g}. "
                 "Loosen a limit, or add a recipe."
@@ -66,33 +70,33 @@ def within_limits(rows: list[Row], limits: Mapping[str, float | None]) -> tuple[
     return rows, phrases
 
 
-def recommend(candidates: list[Row], scores: Mapping[str, Arrays], limits: str, prefer: str) -> tuple[str, str]:
-    """The name of the preferred candidate, and the evidence for it in words."""
+def by_quality(plain: list[Row], tuned: list[Row]) -> list[Row]:
+    """Best first, from two ranked lists. Fine-tunes meet only the best of the others, and by perplexity."""
+    return ranked([*plain[:1], *tuned], by_perplexity=True) if tuned else plain
+
+
+def recommend(finalists: list[Row], scores: Mapping[str, Arrays], limits: str, prefer: str) -> str:
+    """The evidence for the first of the finalists, in words."""
+    best, *others = finalists
+    name, size = best["recipe"], f"{best['mb']:.1f} MB" if np.isfinite(best["mb"]) else None
     if prefer == "size":
-        best = min(ranked(candidates), key=lambda row: row["mb"])
-        return best["recipe"], f"{best['recipe']} is the smallest{limits}: {best['mb']:.1f} MB."
-    if prefer == "quality":
-        return _of_most_quality(candidates, scores, limits)
-    best, *others = sorted(candidates, key=lambda row: -row["decode_tok_s"])
-    claim = f"{best['recipe']} decodes fastest{limits}: {best['decode_tok_s']:.0f} tokens/s on this machine."
-    close = [row["recipe"] for row in others if row["decode_tok_s_high"] >= best["decode_tok_s_low"]]
-    return best["recipe"], claim + (f" Its lead over {', '.join(close)} is within noise." if close else "")
+        return f"{name} is the smallest{limits}: {size}."
+    if prefer == "speed":
+        claim = f"{name} decodes fastest{limits}: {best['decode_tok_s']:.0f} tokens/s on this machine."
+        close = [row["recipe"] for row in others if row["decode_tok_s_high"] >= best["decode_tok_s_low"]]
+        return claim + (f" Its lead over {', '.join(close)} is within noise." if close else "")
 
-
-def _of_most_quality(candidates: list[Row], scores: Mapping[str, Arrays], limits: str) -> tuple[str, str]:
-    """By KL. Among fine-tunes, perplexity decides."""
-    by_perplexity = any(row["fine_tuned"] or row["kl"] is None for row in candidates)
-    best, *others = ranked(candidates, by_perplexity)
-    name = best["recipe"]
+    by_perplexity = any(row["fine_tuned"] or row["kl"] is None for row in finalists)
     score, label, unit = ("nll", "perplexity", " nats") if by_perplexity else ("kl", "KL", "")
-    claim = f"{name} keeps the most quality{limits}: {label} {_loss(best, by_perplexity):.3g} at {best['mb']:.1f} MB."
+    claim = f"{name} keeps the most quality{limits}: {label} {_loss(best, by_perplexity):.3g}"
+    claim += f" at {size}." if size else "."
     if not others:
-        return name, f"{claim} It is the only candidate."
+        return f"{claim} It is the only candidate."
     second = others[0]["recipe"]
     gap = difference(scores[second], scores[name], score)
     evidence = f"The runner-up, {second}, has {gap.spell(unit=f'{unit} more')}"
     if gap.low == gap.high == 0:
-        return name, f"{claim} {second} scores exactly the same."
-    return name, f"{claim} {evidence}" + (
+        return f"{claim} {second} scores exactly the same."
+    return f"{claim} {evidence}" + (
         ", so the lead is real." if gap.excludes_zero else ": too few samples to tell them apart."
     )

@@ -45,7 +45,7 @@ def check_budget(plan: Plan) -> None:
         return
     if refusal := _TARGET.refusal(plan) or (not choices(plan) and "No quantized layer is left to choose for."):
         raise UserError(f"`max_mb` mixes formats for XNNPACK. {refusal}")
-    smallest = _TARGET.megabytes(plan) + sum(min(sizes.values()) for sizes in _sizes(plan).values())
+    smallest = _TARGET.size(plan).most + sum(min(sizes.values()) for sizes in _sizes(plan).values())
     if smallest > budget:
         raise UserError(f"No mix fits in {budget:g} MB. Allow {np.ceil(smallest * 100) / 100:g} MB or more.")
 
@@ -71,7 +71,7 @@ def choose_formats(plan: Plan, sensitivity: Mapping[str, Mapping[str, float]]) -
     costs = np.array([sum(sensitivity[each][str(f)] for each in sharers.get(layer, [layer])) for layer, f in options])
     members = np.array([[layer == each for each, _ in options] for layer in sizes], float)
     # In bytes, so that the solver's tolerance is far less than one.
-    room = 1e6 * (plan.recipe.max_mb - _TARGET.megabytes(plan))
+    room = 1e6 * (plan.recipe.max_mb - _TARGET.size(plan).most)
     weights = np.array([1e6 * sizes[layer][format] for layer, format in options])
     (taken,) = stream(f"{__name__}:solve_knapsack", costs, members, weights, room)  # HiGHS prints to standard output
     chosen = {layer: str(format) for layer, format in compress(options, taken)}

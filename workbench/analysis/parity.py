@@ -6,7 +6,7 @@ from itertools import pairwise
 from typing import NamedTuple
 
 from workbench.base.store import Arrays
-from workbench.measure.statistics import Interval, difference
+from workbench.measure.statistics import TOO_FEW, Interval, difference
 
 # Later stages reorder float sums, which flips some int8 roundings. A change below this is that noise.
 RELATIVE_TOLERANCE, ABSOLUTE_TOLERANCE = 0.05, 1e-5
@@ -18,7 +18,7 @@ _SUSPECTS = {
 
 
 class Verdict(NamedTuple):
-    blamed: str | None  # the stage that lost the quality, or None when none was lost
+    blamed: str | None  # the stage that lost the quality, or "tokenizer", or None when none was lost
     sentence: str
 
 
@@ -63,19 +63,26 @@ def judge(
             f"where {'rounding the weights' if is_static else 'quantization itself'} costs {cost.mean:.3g}.",
         )
 
-    later = " and ".join(changes)
-    if large:
-        stage, change = next(iter(large.items()))
-        rest = f"the {stage} stage changes it by {_spell(change)}: too few samples to tell if that is real"
-    else:
-        rest = f"{later} {'keep' if len(changes) > 1 else 'keeps'} it within {RELATIVE_TOLERANCE:.0%}"
-    unchecked = "" if "device" in changes else " The device stage did not run."
-    if cost.mean <= ABSOLUTE_TOLERANCE and not large:
+    later, unchecked = " and ".join(changes), "" if "device" in changes else " The device stage did not run."
+    unsure = _unsure(changes, tolerance, f"{RELATIVE_TOLERANCE:.0%}")
+    if cost.mean <= ABSOLUTE_TOLERANCE and not unsure:
         return Verdict(None, f"No quality was lost: prepare, {later} match the float model.{unchecked}")
+    rest = unsure or f"{later} {'keep' if len(changes) > 1 else 'keeps'} it within {RELATIVE_TOLERANCE:.0%}"
     return Verdict(
         "prepare",
         f"Quality went to quantization itself: the prepare stage has KL {cost.mean:.3g}, and {rest}.{unchecked}",
     )
+
+
+def _unsure(changes: Mapping[str, Interval], tolerance: float, in_words: str) -> str | None:
+    """A stage keeps a figure only if the whole interval of its change is within the tolerance."""
+    for stage, change in changes.items():
+        if not -tolerance <= change.low <= change.high <= tolerance:
+            return (
+                f"the {stage} stage changes it by {_spell(change)}. The windows are {TOO_FEW} whether that stays "
+                f"within {in_words}, so score more of them"
+            )
+    return None
 
 
 def _judge_by_loss(changes: dict[str, Interval], suspects: dict[str, str]) -> Verdict:
@@ -84,11 +91,23 @@ def _judge_by_loss(changes: dict[str, Interval], suspects: dict[str, str]) -> Ve
         if abs(change.mean) > _LOSS_TOLERANCE and (change.excludes_zero or change.mean > 1):
             found = f"The model changed at the {stage} stage: {suspects[stage]}."
             return Verdict(stage, f"{found} Its loss per token changes by {_spell(change)}.")
-    kept = f"Perplexity shows no real change of over {_LOSS_TOLERANCE:.0%} at {' or '.join(changes)}."
+    kept = f"Perplexity stays within {_LOSS_TOLERANCE:.0%} at {' and '.join(changes)}."
+    if unsure := _unsure(changes, _LOSS_TOLERANCE, f"{_LOSS_TOLERANCE:.0%} of perplexity"):
+        kept = f"As for the loss per token, {unsure}."
     if tuning is None:
         return Verdict(None, f"{kept} There is no float model, so what quantization itself cost is unknown.")
     opening = f"Against the float model, the fine-tuned one changes the loss per token by {_spell(tuning)}."
     return Verdict("prepare" if tuning.low > 0 else None, f"{opening} {kept}")
+
+
+def with_text(by_logits: Verdict, tokenizer_fault: str | None, runner_fault: str | None) -> Verdict:
+    """Right logits are no use to an app that gets the wrong text."""
+    if not (fault := tokenizer_fault or runner_fault):
+        return by_logits
+    blamed, culprit = ("tokenizer", "The tokenizer") if tokenizer_fault else ("device", "The device stage")
+    if by_logits.blamed in _SUSPECTS:
+        return Verdict(by_logits.blamed, f"{by_logits.sentence} {fault}")
+    return Verdict(blamed, f"{culprit} is at fault: an app would get the wrong text. {fault} Export it again.")
 
 
 def _spell(change: Interval) -> str:

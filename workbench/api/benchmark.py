@@ -70,7 +70,7 @@ def bench(
     if out:  # only now, since some of the rows would pass for a whole baseline
         records = [record for row in rows for record in _records(row)]
         replace_files({out: to_json(rows), _records_file(out): to_json(records)})
-    measured = set(map(regression.identity, rows))
+    measured = {regression.identity(runner.before(row) or row) for row in rows}
     left = [row for key, row in (known or {}).items() if key not in measured]
     return Bench(rows, [f"{row['model']}, {row['recipe']}, {row['target']}" for row in left])
 
@@ -92,6 +92,12 @@ class _Runner:
             row |= {"status": "failed", "detail": describe_failure(error), "host": describe_host()}
         return row | {"format": FORMAT, **versions("executorch", "torchao", "torch")}
 
+    def before(self, row: Row) -> Row | None:
+        """With no prefill length given, a baseline's row of any length serves, since the default can change."""
+        wanted, known = regression.identity(row), self.baseline or {}
+        alike = (each for key, each in known.items() if self.prefill is None and key[:-1] == wanted[:-1])
+        return known.get(wanted) or next(alike, None)
+
     def _measure(self, study: Study, row: Row, recipe: RecipeLike) -> Row:
         (result,) = study.add({row["recipe"]: recipe})
         soc = Connection(self.phone).properties["soc"] if self.phone and row["target"] == "qnn" else None
@@ -104,7 +110,7 @@ class _Runner:
         row |= summarize(scores) | {"revision": export.manifest["revision"], "evaluation": str(windows)}
         row["by_window"] = " ".join(f"{each:.6g}" for each in by_window(scores.get("kl", scores["nll"])))
         row["evaluation_hash"] = windows.key
-        before = (self.baseline or {}).get(regression.identity(row))
+        before = self.before(row)
         if before is None or before["status"] == "failed":
             return row | {"status": "ok" if self.baseline is None else "new", "detail": None}
 

@@ -4,15 +4,16 @@ from collections import defaultdict
 from copy import copy
 from pathlib import Path
 from typing import Any
+from unicodedata import normalize
 
 from workbench.base.errors import UserError
 from workbench.base.files import user_path
 from workbench.base.keys import digest, version_of
 from workbench.base.store import Store
-from workbench.display.blocks import Block, Facts, Table, View
+from workbench.display.blocks import Block, Facts, Lead, Table, View
 from workbench.display.profile import Profile
-from workbench.measure.requests import Prompt
-from workbench.model.checkpoint import TOKENIZER_FILES, encode_prompt, load_tokenizer
+from workbench.measure.requests import Query
+from workbench.model.checkpoint import load_tokenizer, tokenizer_key
 from workbench.runtimes.adb import Phone
 from workbench.runtimes.launch import Runtime, on_this_machine
 from workbench.runtimes.phone import on_phone
@@ -75,11 +76,17 @@ class Export(View):
         """Continue a prompt greedily. It goes through the model's chat template, if there is one and `chat` is set."""
 
         def compute() -> str:
-            tokens = encode_prompt(load_tokenizer(self.folder), prompt, chat)
-            return self._runtime.write(Prompt(tokens, max_tokens, self.manifest["eos_ids"]))
+            runtime, form = self._runtime, self.manifest.get("unicode_form")
+            query = Query.of(load_tokenizer(self.folder), normalize(form, prompt) if form else prompt, chat)
+            if len(query.tokens) >= runtime.context:
+                raise UserError(
+                    f"The context is full: {len(query.tokens)} tokens leave no room in {runtime.context}. "
+                    "Shorten the prompt, or export with a larger context."
+                )
+            return runtime.write(query, max_tokens) if max_tokens > 0 else ""
 
-        files = [self._store.file_hash(self.folder / name) for name in TOKENIZER_FILES if (self.folder / name).exists()]
-        key = self._run_key(files, prompt, max_tokens, chat, version_of(".model", "transformers", "tokenizers"))
+        code = version_of(".model", "transformers", "tokenizers")
+        key = self._run_key(tokenizer_key(self.folder, self._store), prompt, max_tokens, chat, code)
         return str(self._store.json("generations", key, compute))
 
     def row(self) -> dict[str, Any]:
@@ -97,16 +104,21 @@ class Export(View):
             by_reason[row["why"]].append(f"{row['operator']} ({row['calls']})")
         facts = {
             "Export": f"{manifest['model']}, {manifest['name']}, for {manifest['target']}: {self.mb:.1f} MB",
-            "Lengths": f"context {manifest['context']}, prefill in chunks of {manifest['prefill']}",
+            "Lengths": f"context {manifest['context']}, at most {manifest['prefill']} tokens in one call",
             "Calibration": manifest["calibration"] or "none",
             "Files": ", ".join(manifest["files"]),
         }
+        notes = [Lead(str(note)) for note in manifest.get("notes", [])]
         if manifest["target"] == "torchao":
-            return [Facts({name: facts[name] for name in ("Export", "Calibration")})]
+            return [Facts({name: facts[name] for name in ("Export", "Calibration")}), *notes]
         if shards := manifest.get("blocks_by_shard"):
             options = manifest["options"]
             twice = manifest["prefill"] > 1 and not options["share_weights"]
             facts["Chip"] = f"{options['soc']}; blocks by shard: {', '.join(map(str, shards))}"
             facts["Chip"] += ". Prefill and decode each hold the weights; `share_weights` stores them once." * twice
         table = [{"Not delegated (calls)": ", ".join(names), "Why": why} for why, names in by_reason.items()]
-        return [Facts(facts), Table(table, left=2)] if table else [Facts(facts | {"Not delegated": "nothing"})]
+        return (
+            [Facts(facts), *notes, Table(table, left=2)]
+            if table
+            else [Facts(facts | {"Not delegated": "nothing"}), *notes]
+        )

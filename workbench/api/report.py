@@ -66,7 +66,7 @@ def _tables(settings: StudyFile, study: Study) -> dict[str, list[Row]]:
     """The notebook has computed all of these, so they come from the store."""
     best, tables, export = study.best(**settings.limits), {"comparison": study.compare().rows}, None
     if shipping := settings.export:
-        export = best.export(shipping.target, context=shipping.context, prefill=shipping.prefill, soc=shipping.soc)
+        export = best.export(shipping.target, **shipping.options)
         tables["parity"] = best.parity(export).rows
         if settings.runs_quickly:
             tables["profile"], text = export.profile().rows, export.generate(shipping.prompt)

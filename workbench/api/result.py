@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from workbench.analysis import notes
 from workbench.analysis.accuracy import Entry, tabulate
 from workbench.analysis.mixing import describe_choice
-from workbench.analysis.parity import judge, stage_changes
+from workbench.analysis.parity import judge, stage_changes, with_text
 from workbench.api.export import Export
 from workbench.base.errors import NativeError, UserError, unknown
 from workbench.base.files import check_new_folder, user_path
@@ -34,9 +34,10 @@ from workbench.steps.diagnosis import Diagnoser
 from workbench.steps.exam import take_all
 from workbench.steps.pipeline import Pipeline
 from workbench.steps.saved import SavedBuilder, check_savable, save_result
+from workbench.steps.shipped_text import check_text
 from workbench.steps.trial import try_first_shard
 from workbench.targets import TARGETS, find_target
-from workbench.targets.folder import check_destination, copy_export
+from workbench.targets.folder import check_destination, copy_export, sole_writer
 from workbench.targets.qnn import QNN
 from workbench.targets.target import Lengths, Target
 
@@ -49,6 +50,8 @@ class Result(View):
     _model: Builder
     _pipeline: Pipeline
     reason: str | None = None  # why `Study.best` chose it
+    left_out: dict[str, str] = field(default_factory=dict, compare=False)  # and why it passed over other recipes
+    _shipped_mb: float | None = None  # on the target that it was chosen for
 
     @property
     def name(self) -> str:
@@ -262,7 +265,7 @@ class Result(View):
     ) -> tuple[Target, Lengths]:
         """Refuse, before any compute, a target or lengths that this recipe and model cannot have."""
         backend = find_target(target).with_options(**options)
-        if refusal := backend.refusal(self._model.draft):
+        if refusal := backend.refusal(self._model.plan_so_far()):
             raise UserError(f"Recipe {self.name!r}: {refusal}")
         return backend, backend.lengths(self._model.draft.architecture, context, prefill)
 
@@ -276,18 +279,31 @@ class Result(View):
         **options: Any,
     ) -> Export:
         """Write a program to the folder `out`. Without one, it stays in the store. `options` are the target's own."""
-        backend, lengths = self.check(target, context=context, prefill=prefill, **options)
+        store, destination = self._model.store, None if out is None else user_path(out)
+        if destination:
+            check_destination(destination, store)
+        stored = self._stored_export(target, context=context, prefill=prefill, **options)
+        if (budget := self.recipe.max_mb) and stored.mb > budget:
+            raise UserError(
+                f"On {target}, {self.name!r} takes {stored.mb:.4g} MB, and its `max_mb` is {budget:g}. "
+                "The formats are mixed to fit XNNPACK's files, so give it a lower `max_mb`."
+            )
+        if not destination:
+            return stored
+        with sole_writer(destination) as scratch:
+            copy_export(stored.folder, destination, scratch, store)
+            return Export(destination, store=store.root)
+
+    def _stored_export(self, target: str, **settings: Any) -> Export:
+        backend, lengths = self.check(target, **settings)
         if missing := backend.missing():
             raise UserError(missing)
         self._pipeline.check_resources([self._model])
-        destination = None if out is None else user_path(out)
-        if destination:
-            check_destination(destination)
+        self._pipeline.tokenizer_for(self._model, backend)  # it can be refused, and takes no compute
+        if self.recipe.max_mb and self.plan:
+            self.check(target, **settings)  # again, now that the formats are chosen
         card = [model_card(self.row(), str(self.recipe), backend.caveat(self.plan))] if target == "torchao" else []
-        stored = self._pipeline.export(self._model, backend, lengths, *card)
-        if destination:
-            copy_export(stored, destination)
-        return Export(destination or stored, store=self._pipeline.store.root)
+        return Export(self._pipeline.export(self._model, backend, lengths, *card), store=self._pipeline.store.root)
 
     def parity(
         self,
@@ -337,11 +353,14 @@ class Result(View):
         if unavailable:
             rows.append(dict.fromkeys(rows[0]) | {"recipe": self.name, "stage": "device", "unavailable": unavailable})
 
+        text = check_text(self._model.checkpoint, runtime, not unavailable, self._model.store) if runtime else {}
+        rows[-1] |= text
         changes = stage_changes(scores) if "float" in scores else {}
         verdict = judge(scores, device_failed=failed, is_tuned=self.plan.is_tuned, is_static=bool(self.plan.static))
+        verdict = with_text(verdict, text.get("tokenizer_fault"), text.get("runner_fault"))
         for row in rows:
             row |= changes[row["stage"]].columns("kl_added") if row["stage"] in changes else {}
-            row["blamed"] = row["stage"] == verdict.blamed
+            row["blamed"] = row["stage"] == ("device" if verdict.blamed == "tokenizer" else verdict.blamed)
         return Parity(rows, *verdict)
 
     def trial(self, *, context: int | None = None, prefill: int | None = None, **options: Any) -> Trial:
@@ -363,18 +382,26 @@ class Result(View):
         """Another model's or recipe's file would look like a fault of the device stage."""
         manifest = export.manifest
         recorded = manifest | {"recipe": as_recipe(manifest["recipe"]).model_dump(mode="json")}
-        for field, value in self._model.origin().items():
-            if recorded.get(field) != value:
+        if setting := self._model.draft.architecture.first_difference(manifest.get("architecture", {})):
+            raise UserError(
+                f"{export.folder} was made when the model's config.json was different, in its {setting}. "
+                "Use the config that it had then, or export again."
+            )
+        for name, value in self._model.origin().items():
+            if recorded.get(name) != value:
                 raise UserError(
-                    f"{export.folder} differs from this result in its {field.removesuffix('_hash')}. It was made "
+                    f"{export.folder} differs from this result in its {name.removesuffix('_hash')}. It was made "
                     f"from {manifest['model']} with {manifest['name']}, calibrated on "
                     f"{manifest['calibration'] or 'nothing'}. "
                     "Use the same, or export again."
                 )
 
     def blocks(self) -> list[Block]:
-        facts = Facts({"Recipe": f"{self.name}: {self.recipe}"} | quality_facts(self.row()))
-        return [*([Lead(self.reason)] if self.reason else []), facts, *map(Note, self.notes())]
+        reason, row = (self.reason or "").splitlines(), self.row()
+        if self._shipped_mb:
+            row |= {"mb": self._shipped_mb, "bits_per_weight": self._shipped_mb * 8e6 / self.plan.parameters}
+        facts = Facts({"Recipe": f"{self.name}: {self.recipe}"} | quality_facts(row))
+        return [*map(Lead, reason[:1]), facts, *map(Note, [*reason[1:], *self.notes()])]
 
 
 def _accuracy(entries: list[Entry], remarks: list[str], *faults: str) -> Accuracy:

@@ -2,16 +2,16 @@
 
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
 from workbench.analysis.accuracy import Entry, tabulate
-from workbench.analysis.comparison import PREFERENCES, compare, recommend, within_limits
+from workbench.analysis.comparison import PREFERENCES, compare
 from workbench.analysis.sweep import grid, spell, summarize_seeds
 from workbench.api.cluster import Ray
 from workbench.api.result import Result
+from workbench.api.selection import Selection
 from workbench.api.servers import ServingPlan
 from workbench.base.errors import UserError, describe_failure, unknown
 from workbench.base.files import user_path
@@ -230,10 +230,13 @@ class Study(View):
         min_prefill_tok_s: float | None = None,
         min_decode_tok_s: float | None = None,
         prefer: Literal["quality", "size", "speed"] = "quality",
+        context: int | None = None,
+        prefill: int | None = None,
+        **options: Any,
     ) -> Result:
         """The best, smallest or fastest candidate within the limits. Its `reason` says whether the lead is real.
 
-        Speed is that of each candidate's export for `target`, on this machine.
+        With a `target`, size and speed are those of the export that the last arguments would give.
         """
         if prefer not in PREFERENCES:
             raise unknown("preference", prefer, PREFERENCES)
@@ -243,48 +246,12 @@ class Study(View):
             raise UserError("Speed is measured on an export. Name its target, as in target='xnnpack'.")
         if needs_speed and (why := cannot_time(find_target(str(target)))):
             raise UserError(why)
-        rows = [result.row() for result in self.candidates(target=target, max_mb=max_mb, soc=soc)]
-        rows, phrases = within_limits(rows, {"kl": max_kl, "perplexity": max_perplexity})
-        if target and needs_speed:
-            rows = [self[row["recipe"]].export(target).profile().rows[0] | row for row in rows]
-            rows, more = within_limits(rows, speeds)
-            phrases += more
-        limits = (f" on {target}" if target else "") + ("" if max_mb is None else f" within {max_mb:g} MB")
-        limits += f" with {' and '.join(phrases)}" if phrases else ""
-        name, reason = recommend(rows, {row["recipe"]: self[row["recipe"]].scores() for row in rows}, limits, prefer)
-        return replace(self.results[name], reason=reason)
+        selection = Selection(self._all_results(), target, max_mb, context=context, prefill=prefill, soc=soc, **options)
+        return selection.best({"kl": max_kl, "perplexity": max_perplexity}, speeds, prefer)
 
     def provenance(self) -> Provenance:
         """The model's revision, data hashes, seeds, versions and hardware."""
         return Provenance(provenance(self._pipeline, {name: result._model for name, result in self.results.items()}))
-
-    def candidates(
-        self, *, target: str | None = None, max_mb: float | None = None, soc: str | None = None
-    ) -> list[Result]:
-        """The quantized recipes that `target` can run, in files of at most `max_mb`."""
-        backend = find_target(target).with_options(soc=soc) if target else None
-        drafts = {result: result._model.draft for result in self._all_results()}
-        runnable = [r for r, plan in drafts.items() if plan.is_quantized and not (backend and backend.refusal(plan))]
-        if not runnable:
-            where = f" that {target} can run" if target else ""
-            raise UserError(f"This study has no quantized recipe{where}. Run one, such as 'int4-gptq'.")
-        if max_mb is None:
-            return runnable
-
-        def size(result: Result) -> float:
-            if (budget := result.recipe.max_mb) and budget <= max_mb:  # known before its formats are chosen
-                return budget
-            return backend.megabytes(result.plan) if backend else result.mb
-
-        sizes = {result.name: size(result) for result in runnable}
-        fitting = [result for result in runnable if sizes[result.name] <= max_mb]
-        if not fitting:
-            smallest = min(sizes, key=sizes.__getitem__)
-            raise UserError(
-                f"No recipe fits in {max_mb:g} MB. The smallest, {smallest}, takes {sizes[smallest]:.1f} MB. "
-                "Raise the limit, or add a smaller recipe."
-            )
-        return fitting
 
     def _all_results(self) -> list[Result]:
         if not self.results:

@@ -5,9 +5,10 @@ from typing import Any, Literal
 
 from pydantic import Field, InstanceOf
 
+from workbench.api.selection import Selection
 from workbench.api.study import Study, check_names
 from workbench.base.errors import UserError
-from workbench.base.files import user_path
+from workbench.base.files import user_path, without_folder
 from workbench.base.values import Value, read_toml
 from workbench.data.tasks import Task, as_task, as_tasks
 from workbench.data.text import BUILTIN, NAMED_SETS, Text
@@ -30,8 +31,15 @@ class ExportSettings(Value):
     context: int | None = None
     prefill: int | None = None
     soc: str | None = None
+    single_file: bool | None = None
+    own_tokenizer: bool | None = None
     out: str | None = Field(default=None, min_length=1)
     prompt: str = "Tell me a short story."
+
+    @property
+    def options(self) -> dict[str, Any]:
+        """The keyword arguments of `Result.export`."""
+        return self.model_dump(include={"context", "prefill", "soc", "single_file", "own_tokenizer"})
 
 
 class StudyFile(Value):
@@ -55,7 +63,10 @@ class StudyFile(Value):
             return name if is_name or not (path.parent / name).exists() else str((path.parent / name).resolve())
 
         if isinstance(recipes := fields.get("recipes"), list):
-            fields["recipes"] = {str(name): name for name in recipes}
+            names = [without_folder(str(name)) for name in recipes]  # reports travel
+            fields["recipes"] = dict(
+                zip(names if len(set(names)) == len(names) else map(str, recipes), recipes, strict=True)
+            )
         for role in {"calibration", "evaluation"} & fields.keys():
             fields[role] = fields[role] if isinstance(fields[role], dict) else {"source": fields[role]}
         if "tasks" in fields:
@@ -90,13 +101,16 @@ class StudyFile(Value):
         )
         results = study.add(self.recipes)
         study._pipeline.exams(tasks, [result._model for result in results])
-        first = study.candidates(**{name: self.limits.get(name) for name in ("target", "max_mb", "soc")})[0]
+        selection = Selection(results, export.target, export.max_mb, **export.options) if export else Selection(results)
+        selection.check_some_could_fit()
         if export:
-            backend, _ = first.check(export.target, context=export.context, prefill=export.prefill, soc=export.soc)
+            first = selection.candidates[0]
+            backend, _ = first.check(export.target, **export.options)
             if missing := backend.missing():
                 raise UserError(f"{missing}. Or remove the study's [export] table.")
             if export.out:
-                check_destination(Path(export.out))
+                check_destination(Path(export.out), first._model.store)
+            study._pipeline.tokenizer_for(first._model, backend)
         return study
 
     @property
@@ -107,4 +121,4 @@ class StudyFile(Value):
     @property
     def limits(self) -> dict[str, Any]:
         """What the recommended recipe must satisfy."""
-        return self.export.model_dump(exclude={"context", "prefill", "out", "prompt"}) if self.export else {}
+        return self.export.model_dump(exclude={"out", "prompt"}) if self.export else {}

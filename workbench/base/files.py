@@ -23,6 +23,12 @@ def user_path(name: str | Path) -> Path:
     return Path(os.path.expanduser(name))  # noqa: PTH111
 
 
+def without_folder(name: str) -> str:
+    """A name for files that travel. It may be a path, which would tell of the user's machine."""
+    path = Path(name)
+    return path.name if path.is_absolute() or name.startswith(("~", "..")) else name
+
+
 def stamp(path: Path) -> Stamp:
     try:
         stat = path.stat()

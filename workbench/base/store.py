@@ -47,6 +47,10 @@ class Store:
         narrowed._labels = self._labels | labels
         return narrowed
 
+    def reads(self, file: Path) -> bool:
+        """Whether that is one of the inputs, by any name."""
+        return file.exists() and any(each.exists() and each.samefile(file) for each in self._inputs)
+
     def check_inputs(self) -> None:
         for file in (file for file, before in self._inputs.items() if stamp(file) != before):
             raise UserError(f"{file} changed after this study opened it. Create the study again.")

@@ -196,6 +196,8 @@ def export(
     soc: Soc = None,
     shards: Annotated[int | None, typer.Option(help="Qualcomm's shards.  [default: one for each 256 MB]")] = None,
     share_weights: Annotated[bool, typer.Option(help="Halve a Qualcomm file. Only a phone can run it then.")] = False,
+    single_file: Annotated[bool, typer.Option(help="Put XNNPACK's weights in the program, as iOS needs.")] = False,
+    own_tokenizer: Annotated[bool, typer.Option(help="The app does not use ExecuTorch's tokenizer.")] = False,
     max_mb: MaxMB = None,
     calibration: Calibration = "builtin",
     evaluation: Evaluation = "builtin",
@@ -207,8 +209,13 @@ def export(
     recipes = read_recipes([recipe], max_mb)
     (result,) = open_study(model, recipes, calibration, evaluation, store, target=target, device=device).add(recipes)
     options = {"soc": soc, "shards": shards, "share_weights": share_weights or None}
+    options |= {"single_file": single_file or None, "own_tokenizer": own_tokenizer or None}
     exported = result.export(target, out, context=context, prefill=prefill, **options)
-    show(exported, [exported.row() | {"folder": str(out)}], as_json)
+    show(
+        exported,
+        [exported.row() | {"folder": str(out), "notes": " ".join(exported.manifest["notes"]) or None}],
+        as_json,
+    )
 
 
 @app.command()

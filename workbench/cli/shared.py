@@ -23,7 +23,7 @@ Calibration = Annotated[str, typer.Option(help=f"Text to calibrate on: {_TEXT}")
 Evaluation = Annotated[str, typer.Option(help=f"Text to score on: {_TEXT}")]
 Windows = Annotated[int | None, typer.Option(help="How many windows of the evaluation text to score.  [default: 16]")]
 Context = Annotated[int | None, typer.Option(help="The KV cache's length.  [default: 2048, or the model's limit]")]
-Prefill = Annotated[int | None, typer.Option(help="The most tokens in one call.  [default: 128]")]
+Prefill = Annotated[int | None, typer.Option(help="The most tokens in one call.  [default: the context]")]
 StoreFolder = Annotated[Path | None, typer.Option(help="Where results are kept.  [default: the user's cache]")]
 MaxMB = Annotated[float | None, typer.Option(help="The size that the recipe auto must fit, in MB of exported files.")]
 TaskNames = Annotated[

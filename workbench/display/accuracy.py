@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from workbench.base.values import Row
 from workbench.display import plots
 from workbench.display.blocks import Block, Cell, Lead, Note, Picture, Table, visible
-from workbench.display.views import Rows, figure, frame
+from workbench.display.views import Rows, figure, frame, perplexity_figure
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -62,7 +62,7 @@ class Accuracy(Rows):
         tasks = list(dict.fromkeys(row["task"] for row in self.rows))
         table = [
             {"Task": row["task"], "Metric": row["metric"], self.by.capitalize(): row[self.by]}
-            | {"Score": figure(row, "value", ".1%" if row["kind"] == "share" else ".4g"), "Change": _change(row)}
+            | {"Score": _score(row), "Change": _change(row)}
             | {"Lost, gained": "" if row["lost"] is None else f"{row['lost']}, {row['gained']}"}
             | {"p": "" if row["p_value"] is None else f"{row['p_value']:.2g}", "Verdict": _verdict(row)}
             for row in self.rows
@@ -102,9 +102,16 @@ class Accuracy(Rows):
         )
 
 
+def _score(row: Row) -> Cell:
+    show = perplexity_figure if row["kind"] == "perplexity" else figure
+    return show(row, "value", ".1%" if row["kind"] == "share" else ".4g")
+
+
 def _change(row: Row) -> Cell:
     if row["change"] is None or not math.isfinite(row["change"]):
         return ""
+    if row["kind"] == "perplexity":
+        return perplexity_figure(row, "change", "+.1%", offset=1)
     return figure(row, "change", "+.3g" if row["kind"] == "mean" else "+.1%")
 
 

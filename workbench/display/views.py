@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING
 
 from workbench.base.values import Row
 from workbench.display import plots
-from workbench.display.blocks import Block, Cell, Lead, Note, Picture, Table, View, inline
+from workbench.display.blocks import Block, Cell, Lead, Note, Picture, Table, View, inline, visible
+from workbench.measure.statistics import TOO_FEW, is_too_wide
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -26,12 +27,19 @@ def figure(row: Row, name: str, spec: str) -> Cell:
     return (value, f"{low} to {high}") if row[f"{name}_low"] < row[f"{name}_high"] else value
 
 
+def perplexity_figure(row: Row, name: str, spec: str, offset: float = 0) -> Cell:
+    """`offset` is 1 for a relative change."""
+    if row.get(name) is not None and is_too_wide(offset + row[f"{name}_low"], offset + row[f"{name}_high"]):
+        return format(row[name], spec), TOO_FEW
+    return figure(row, name, spec)
+
+
 def _quality_cells(row: Row) -> dict[str, Cell]:
     return {
         "MB": "" if row["mb"] is None else f"{row['mb']:.1f}",
         "Bits/weight": "" if row["mb"] is None else f"{row['bits_per_weight']:.2f}",
         "KL": figure(row, "kl", ".4f"),
-        "Perplexity": figure(row, "perplexity", ".2f"),
+        "Perplexity": perplexity_figure(row, "perplexity", ".2f"),
         "Top-1": figure(row, "top1", ".1%"),
     }
 
@@ -118,4 +126,14 @@ class Parity(Rows):
         where += f" {device['caveat']}" if device.get("caveat") else ""
         picture = Picture(self.plot, "KL at each stage", (7.5, 2.2))
         method = _method_note(self.rows, f"{device['recipe']}, in {_FLOWS[self.rows[0]['flow']]}")
-        return [Lead(self.verdict), Table(table), *_if_kl(self.rows, picture), Note(f"Device: {where}"), method]
+        notes = [Note(f"Device: {where}"), *_text_note(device), method]
+        return [Lead(self.verdict), Table(table), *_if_kl(self.rows, picture), *notes]
+
+
+def _text_note(device: Row) -> list[Note]:
+    if "tokenizer_fault" not in device or device["tokenizer_fault"] or device["runner_fault"]:
+        return []
+    found = "Text: the export's tokenizer, chat templates and end tokens agree with the source's."
+    if device["text"] is None:
+        return [Note(found)]
+    return [Note(f'{found} After "{device["prompt"]}", ExecuTorch\'s own runner begins: {visible(device["text"])}')]

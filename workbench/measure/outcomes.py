@@ -7,11 +7,10 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 from scipy.special import bdtr, stdtr
 
-from workbench.measure.statistics import Interval, mean_interval
+from workbench.measure.statistics import TOO_FEW, Interval, as_perplexity, mean_interval
 
 _Z, _Z_POWER = 1.959964, 0.841621  # 95% confidence, and 80% power
 MARGIN = 0.01  # the smallest change that matters: a point of accuracy, or 1% of any other figure
-TOO_FEW = "too few to tell"
 
 
 @dataclass
@@ -38,8 +37,7 @@ class Outcome:
         if self.kind == "share":
             return share_interval(int(self.values.sum()), len(self.values))
         found = mean_interval(self.samples(self.values))
-        with np.errstate(over="ignore"):
-            return Interval(*map(float, np.exp(found))) if self.kind == "perplexity" else found
+        return as_perplexity(found) if self.kind == "perplexity" else found
 
     def samples(self, values: np.ndarray) -> np.ndarray:
         """Values whose mean is sum(values) / sum(weights), and whose spread is that ratio's to first order."""

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from workbench.base.errors import UserError
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -35,6 +37,24 @@ class Prompt(NamedTuple):
     top_k: int = 0
     top_p: float = 1.0
     seed: int = 0
+
+
+class Query(NamedTuple):
+    """A prompt as an app gives it to a runner, and the tokens that transformers reads in it."""
+
+    text: str
+    is_chat: bool  # it is in the chat template, so the tokenizer adds no start token
+    tokens: list[int]
+
+    @classmethod
+    def of(cls, tokenizer: Any, prompt: str, chat: bool = True) -> Query:
+        """Through the chat template, if there is one and `chat` is set."""
+        if is_chat := bool(chat and tokenizer.chat_template):
+            turn = [{"role": "user", "content": prompt}]
+            prompt = tokenizer.apply_chat_template(turn, add_generation_prompt=True, tokenize=False)
+        if not (tokens := tokenizer.encode(prompt, add_special_tokens=not is_chat, verbose=False)):
+            raise UserError("The prompt is empty. Give some text to continue.")
+        return cls(prompt, is_chat, tokens)
 
 
 class Writing:

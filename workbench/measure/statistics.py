@@ -8,6 +8,9 @@ from scipy.special import stdtrit
 
 from workbench.base.store import Arrays
 
+TOO_FEW = "too few to tell"
+_WIDEST_RATIO = 10  # between the ends of an interval that still says something about a perplexity
+
 
 class Interval(NamedTuple):
     """A mean and its 95% interval."""
@@ -38,6 +41,17 @@ def mean_interval(samples: np.ndarray) -> Interval:
     return Interval(mean, mean - margin, mean + margin)
 
 
+def as_perplexity(loss: Interval) -> Interval:
+    """No perplexity is below 1."""
+    with np.errstate(over="ignore"):
+        return Interval(*map(float, np.exp(loss.clipped(0))))
+
+
+def is_too_wide(low: float, high: float) -> bool:
+    """Of an interval on a perplexity, or on the ratio of two."""
+    return high > _WIDEST_RATIO * low
+
+
 def by_window(per_token: np.ndarray) -> np.ndarray:
     return per_token.mean(axis=1, dtype=np.float64)
 
@@ -55,6 +69,5 @@ def summarize(scores: Arrays) -> dict[str, float | None]:
             return dict.fromkeys(Interval(0, 0, 0).columns(name))
         return mean_interval(by_window(scores[name])).clipped(0, most).columns(name)
 
-    with np.errstate(over="ignore"):
-        perplexity = Interval(*map(float, np.exp(mean_interval(by_window(scores["nll"])))))
+    perplexity = as_perplexity(mean_interval(by_window(scores["nll"])))
     return {**columns("kl", np.inf), **perplexity.columns("perplexity"), **columns("top1", 1)}

@@ -1,6 +1,7 @@
 """What a model looks like, as plain numbers. Everything that differs between families is a field here."""
 
-from typing import Literal
+import math
+from typing import Any, Literal
 
 from workbench.base.values import Value
 from workbench.recipes.recipe import EMBEDDING, HEAD
@@ -52,6 +53,12 @@ class Architecture(Value):
     def parts(self) -> list[str]:
         """The units that are loaded, quantized and lowered one at a time. The head includes the final norm."""
         return [EMBEDDING, *self.blocks, HEAD]
+
+    def first_difference(self, recorded: dict[str, Any]) -> str | None:
+        """The first setting of an earlier `model_dump` that has changed, in words."""
+        now = self.model_dump(mode="json")
+        changed = (name for name, before in recorded.items() if name in now and not _agree(before, now[name]))
+        return next(({"attention_kinds": "RoPE or sliding window"}.get(name, name) for name in changed), None)
 
     def attention_kind(self, block: str) -> int:
         return self.layer_kinds[int(block.rpartition(".")[2])]
@@ -110,6 +117,16 @@ class Architecture(Value):
         if layer in (EMBEDDING, HEAD):
             return False
         return self.mlp_bias if ".mlp." in layer else self.output_bias if layer.endswith("o_proj") else self.qkv_bias
+
+
+def _agree(first: Any, second: Any) -> bool:
+    """Rotary frequencies are computed, so their last digits can vary by machine."""
+    if isinstance(first, dict) and isinstance(second, dict):
+        return all(_agree(first[name], second[name]) for name in first.keys() & second.keys())
+    if isinstance(first, list) and isinstance(second, list):
+        return len(first) == len(second) and all(map(_agree, first, second))
+    is_float = isinstance(first, float) and isinstance(second, float)
+    return math.isclose(first, second, rel_tol=1e-5) if is_float else bool(first == second)
 
 
 def part_of(layer: str) -> str:

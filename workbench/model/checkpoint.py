@@ -32,8 +32,11 @@ TOKENIZER_FILES = (
     "vocab.json",
     "merges.txt",
     "chat_template.jinja",
+    "chat_template.json",
+    "additional_chat_templates/*.jinja",
+    "tokenizer.*.json",
 )
-CONFIG, _GENERATION = "config.json", "generation_config.json"
+CONFIG, GENERATION = "config.json", "generation_config.json"
 _INDEX = "model.safetensors.index.json"
 _WEIGHT_FILES = ("model.safetensors", "model-*.safetensors", _INDEX)
 _NO_HUB = "the Hugging Face hub cannot be reached. Check the connection, or give a local copy."
@@ -64,20 +67,25 @@ class Checkpoint:
         described = store.json("architectures", key, lambda: read_architecture(self._config).model_dump())
         self.architecture = Architecture(**described)
         if self.revision:  # the config is all that was needed to refuse a model, so the weights come only now
-            _download(self.name, *_WEIGHT_FILES, _GENERATION, *TOKENIZER_FILES, revision=self.revision)
+            _download(self.name, *_WEIGHT_FILES, GENERATION, *TOKENIZER_FILES, revision=self.revision)
         self._locations: dict[str, tuple[Path, str]] = {}
         self._stamps: dict[Path, Stamp] = {}
         self.float_bits = self._index_tensors()
 
-        self.tokenizer_files = [self.folder / name for name in TOKENIZER_FILES if (self.folder / name).exists()]
+        self.tokenizer_files = tokenizer_files(self.folder)
         if not {"tokenizer.json", "tokenizer.model", "vocab.json"} & {file.name for file in self.tokenizer_files}:
             raise UserError(f"{self.name} has no tokenizer. Save one there with tokenizer.save_pretrained().")
-        self.tokenizer_key = digest([store.file_hash(file) for file in self.tokenizer_files], self.architecture.family)
+        self.tokenizer_key = digest(tokenizer_key(self.folder, store), self.architecture.family)
         self.weights_key = digest([store.file_hash(file) for file in self._stamps])
         self.key = digest(described, self.weights_key)
-        settings = [self.folder / CONFIG, self.folder / _GENERATION]
+        settings = [self.folder / CONFIG, self.folder / GENERATION]
         self.settings_key = digest([store.file_hash(file) for file in settings if file.exists()])
-        self.files = [*self._stamps, *settings, *(self.folder / name for name in TOKENIZER_FILES)]
+        self.files = [
+            *self._stamps,
+            *settings,
+            *self.tokenizer_files,
+            *(self.folder / name for name in TOKENIZER_FILES),
+        ]
 
     def _index_tensors(self) -> int:
         """Check every name, shape and type against the architecture. Returns the bits per stored weight."""
@@ -155,7 +163,7 @@ class Checkpoint:
     @property
     def special_tokens(self) -> dict[str, Any]:
         """The start token and every end token, wherever the checkpoint declares them."""
-        generation = self.folder / _GENERATION
+        generation = self.folder / GENERATION
         configs = [read_json(generation) if generation.exists() else {}, self._config]
         configs.append(self._config.get("text_config") or {})
         starts = [config["bos_token_id"] for config in configs if config.get("bos_token_id") is not None]
@@ -171,18 +179,29 @@ class Checkpoint:
         """From the files where they say it, which spares the import of transformers."""
         settings, vocabulary = self.folder / "tokenizer_config.json", self.folder / "tokenizer.json"
         token = read_json(settings).get("eos_token") if settings.exists() else None
-        if not isinstance(token, str) or not vocabulary.exists():
-            return self.tokenizer.eos_token_id
-        added = read_json(vocabulary).get("added_tokens", [])
-        return next((entry["id"] for entry in added if entry["content"] == token), None)
+        if (older := self.folder / "special_tokens_map.json").exists():
+            named = read_json(older).get("eos_token", token)
+            token = token if token == (named.get("content") if isinstance(named, dict) else named) else None
+        added = read_json(vocabulary).get("added_tokens", []) if vocabulary.exists() else []
+        found = next((entry["id"] for entry in added if entry["content"] == token), None)
+        return self.tokenizer.eos_token_id if found is None else found
 
     def save_tokenizer(self, folder: Path) -> None:
-        """Write the tokenizer, always with the tokenizer.json that ExecuTorch's runner reads."""
+        """Write the tokenizer and its chat templates, with a tokenizer.json if transformers can make one."""
         if not (self.folder / "tokenizer.json").exists():
             self.tokenizer.save_pretrained(folder)
             return
         for file in self.tokenizer_files:
-            shutil.copyfile(file, folder / file.name)
+            (copy := folder / file.relative_to(self.folder)).parent.mkdir(exist_ok=True)
+            shutil.copyfile(file, copy)
+
+
+def tokenizer_files(folder: Path) -> list[Path]:
+    return [file for pattern in TOKENIZER_FILES for file in sorted(folder.glob(pattern))]
+
+
+def tokenizer_key(folder: Path, store: Store) -> str:
+    return digest({file.name: store.file_hash(file) for file in tokenizer_files(folder)})
 
 
 def load_tokenizer(folder: Path | str) -> Any:
@@ -192,16 +211,6 @@ def load_tokenizer(folder: Path | str) -> Any:
         return AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
     except Exception as error:  # each tokenizer backend has its own kinds
         raise UserError(f"Cannot load the tokenizer in {folder}: {first_line(error)}. Download it again.") from None
-
-
-def encode_prompt(tokenizer: Any, prompt: str, chat: bool = True) -> list[int]:
-    """Through the chat template, if there is one and `chat` is set."""
-    if chat and tokenizer.chat_template:
-        turn = [{"role": "user", "content": prompt}]
-        return list(tokenizer.apply_chat_template(turn, add_generation_prompt=True, return_dict=True).input_ids)
-    if not (tokens := tokenizer(prompt).input_ids):
-        raise UserError("The prompt is empty. Give some text to continue.")
-    return list(tokens)
 
 
 def _shards_in(index: Path) -> list[str]:

@@ -54,7 +54,7 @@ class Program(ABC):
         Prefill gives logits for its last token only. So a chunk is decoded token by token up to there, and then
         prefilled whole, which overwrites its part of the cache: later tokens are decoded on top of prefill, as in use.
         """
-        size = min(max(self.prefill, 32), len(tokens) // 2)
+        size = min(max(self.prefill, 32), 128, len(tokens) // 2)
         for start in range(0, len(tokens), size):
             chunk = tokens[start : start + size]
             logits = torch.empty(len(chunk), self.vocabulary)

@@ -11,7 +11,7 @@ import torch
 from workbench.base.isolation import peak_bytes
 from workbench.runtimes.etdump import read_etdump
 from workbench.runtimes.feeding import Program
-from workbench.targets.folder import PROGRAM, WEIGHTS
+from workbench.targets.folder import PROGRAM, weights_file
 from workbench.targets.kernels import load_program, start_runtime
 
 _TRACED_STEPS = 8
@@ -24,8 +24,7 @@ def backends() -> Iterator[str]:
 class HostProgram(Program):
     def __init__(self, folder: Path, trace: bool = False) -> None:
         super().__init__(folder)
-        weights = folder / WEIGHTS if WEIGHTS in self.manifest["files"] else None
-        self.program = load_program(folder / PROGRAM, weights, trace)
+        self.program = load_program(folder / PROGRAM, weights_file(folder), trace)
         self.method = self.program.load_method("forward")
 
     def _call(self, tokens: Sequence[int], start: int) -> torch.Tensor:

@@ -19,7 +19,8 @@ from workbench.base.isolation import stream
 from workbench.base.keys import digest, version_of
 from workbench.base.progress import spell_seconds, track
 from workbench.base.store import Store
-from workbench.measure.requests import Prompt
+from workbench.base.values import Row
+from workbench.measure.requests import Prompt, Query
 from workbench.model.checkpoint import load_tokenizer
 from workbench.recipes.formats import parse_format
 from workbench.recipes.recipe import Scheme
@@ -68,7 +69,8 @@ class Runtime(ABC):
 
     @property
     def target(self) -> Target:
-        return find_target(self.manifest["target"])
+        manifest = self.manifest
+        return find_target(manifest["target"]).with_options(**manifest.get("options", {}))
 
     @property
     def context(self) -> int:
@@ -116,9 +118,14 @@ class Runtime(ABC):
                 written[index].append(token)
         return written
 
-    def write(self, prompt: Prompt) -> str:
-        (new,) = self.generate([prompt], "Generating")
-        return str(load_tokenizer(self.folder).decode(new[: max(prompt.limit, 0)], skip_special_tokens=True))
+    def write(self, query: Query, limit: int) -> str:
+        """Greedy text of up to `limit` tokens, or until the context is full."""
+        (new,) = self.generate([Prompt(query.tokens, limit, self.manifest["eos_ids"])], "Generating")
+        return str(load_tokenizer(self.folder).decode(new, skip_special_tokens=True))
+
+    def try_writing(self, queries: list[tuple[Query, int]]) -> Row:
+        """The "text" that an app's own runner writes after the first query, and any "runner_fault", if one is here."""
+        return {}
 
 
 @cache
@@ -165,6 +172,34 @@ class Host(Runtime):
 
     def measure(self, prompt_tokens: int, new_tokens: int, rounds: int) -> Generator[dict[str, Any], None, None]:
         return self._stream("host:measure", self.folder, prompt_tokens, new_tokens, rounds)
+
+
+class StockRunner(Host):
+    """The same, with text written by ExecuTorch's own LLM runner, as in an app."""
+
+    def write(self, query: Query, limit: int) -> str:
+        # A runner that takes the program for a ring buffer lets the last token stand outside the context.
+        room = self.context - len(query.tokens) + (1 < self.manifest["prefill"] < self.context)
+        with closing(self._stream("stock:write", self.folder, [(query, min(limit, room))])) as written:
+            (pieces,) = track(written, "Generating", "prompt", 1)
+        return self._text(pieces)
+
+    def _text(self, pieces: list[bytes]) -> str:
+        """As transformers would decode them: without special tokens, or the space that opens a first word."""
+        tokenizer = load_tokenizer(self.folder)
+        special = {token.content.encode() for token in tokenizer.added_tokens_decoder.values() if token.special}
+        text = b"".join(piece for piece in pieces if piece not in special).decode(errors="replace")
+        return text.removeprefix(" ") if tokenizer.convert_tokens_to_string(["▁a"]) == "a" else text
+
+    def try_writing(self, queries: list[tuple[Query, int]]) -> Row:
+        pairs = list(self._stream("stock:write_both_ways", self.folder, queries))
+        for (query, _), (got, want) in zip(queries, pairs, strict=True):
+            if got != want:
+                return {
+                    "runner_fault": f"After {query.text!r}, ExecuTorch's runner writes {self._text(got)!r}, where the "
+                    f"program's logits give {self._text(want)!r}."
+                }
+        return {"text": self._text(pairs[0][0])} if pairs else {}
 
 
 class Emulator(Host):
@@ -227,7 +262,9 @@ def emulator_seconds(manifest: dict[str, Any], prefills: Sequence[int], decoded:
 
 
 def on_this_machine(folder: Path, store: Store) -> Host:
-    return {"qnn": Emulator, "torchao": Transformers}.get(read_manifest(folder)["target"], Host)(folder, store)
+    manifest = read_manifest(folder)
+    usual = StockRunner if "unicode_form" in manifest else Host  # only a tokenizer that was made for the runner has one
+    return {"qnn": Emulator, "torchao": Transformers}.get(manifest["target"], usual)(folder, store)
 
 
 @dataclass

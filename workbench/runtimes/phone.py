@@ -19,17 +19,18 @@ from workbench.base.files import user_path
 from workbench.base.isolation import stream_warm
 from workbench.base.keys import digest
 from workbench.base.store import Store
-from workbench.measure.requests import Prompt
+from workbench.base.values import Row
+from workbench.measure.requests import Query
 from workbench.model.checkpoint import load_tokenizer
 from workbench.runtimes.adb import Connection, Phone, cut_short
 from workbench.runtimes.etdump import read_etdump
 from workbench.runtimes.launch import Runtime
 from workbench.runtimes.logs import parse_log
 from workbench.targets import find_target
-from workbench.targets.folder import PROGRAM, WEIGHTS, lowering_version, read_manifest
+from workbench.targets.folder import PROGRAM, TOKENIZER, WEIGHTS, lowering_version, read_manifest
 from workbench.targets.qnn import HTP_VERSIONS
 
-TOKENIZER, SINGLE_STEP = "tokenizer.json", "single_step.pte"
+SINGLE_STEP = "single_step.pte"
 _FILLER = "The river ran past the old mill, and the miller counted his sacks of flour. "
 
 
@@ -65,23 +66,27 @@ class OnPhone(Runtime):
             yield
 
     @abstractmethod
-    def _generate(self, tokens: list[int], limit: int, timed: bool) -> tuple[str, str]:
+    def _generate(self, query: Query, limit: int, timed: bool) -> tuple[str, str]:
         """The new text, and everything that the runner printed."""
+
+    @property
+    def _has_writer(self) -> bool:
+        return True
 
     @abstractmethod
     def _writer(self) -> Any:
         """Holds the files that `_generate` needs."""
 
-    def write(self, prompt: Prompt) -> str:
-        if len(prompt.tokens) >= self.context:
-            raise UserError(f"The context is full: {len(prompt.tokens)} tokens leave no room in {self.context}.")
-        if prompt.limit < 1:
-            return ""
+    def write(self, query: Query, limit: int) -> str:
         with self._writer():
-            text, _ = self._generate(prompt.tokens, min(prompt.limit, self.context - len(prompt.tokens)), False)
+            text, _ = self._generate(query, min(limit, self.context - len(query.tokens)), False)
         for end in self._tokenizer.convert_ids_to_tokens(self.manifest["eos_ids"]):
             text = text.partition(end)[0]  # Qualcomm's runner has end tokens of its own
         return text
+
+    def try_writing(self, queries: list[tuple[Query, int]]) -> Row:
+        """Its logits come by another route than its text, so the two are not compared."""
+        return {"text": self.write(*queries[0])} if queries and self._has_writer else {}
 
     @cached_property
     def _tokenizer(self) -> Any:
@@ -89,7 +94,8 @@ class OnPhone(Runtime):
 
     def measure(self, prompt_tokens: int, new_tokens: int, rounds: int) -> Generator[dict[str, Any], None, None]:
         """Each round is a run of its own, so the figures are those that the runner reports."""
-        prompt = self._tokenizer.encode(_FILLER * prompt_tokens, verbose=False)[:prompt_tokens]
+        tokens = self._tokenizer.encode(_FILLER * prompt_tokens, verbose=False)[:prompt_tokens]
+        prompt = Query(self._tokenizer.decode(tokens), True, tokens)  # its text has any start token, as a chat's has
         limit = min(new_tokens + 1, self.context - prompt_tokens)  # the first token comes from prefill
         with self._writer():
             for index in range(rounds + 1):
@@ -127,14 +133,18 @@ class StockRunners(OnPhone):
     def _weights(self) -> list[str]:
         return [WEIGHTS] if WEIGHTS in self.manifest["files"] else []
 
+    @property
+    def _has_writer(self) -> bool:
+        return (user_path(self.phone.runners) / "llama_main").exists()
+
     def _writer(self) -> Any:
         return self._holding("llama_main", PROGRAM, TOKENIZER, *self._weights)
 
-    def _generate(self, tokens: list[int], limit: int, timed: bool) -> tuple[str, str]:
-        prompt = self._tokenizer.decode(tokens)  # with its special tokens, so the runner is told to add none
+    def _generate(self, query: Query, limit: int, timed: bool) -> tuple[str, str]:
+        prompt, starts = query.text, str(int(not query.is_chat))
         self.connection.write("prompt.txt", prompt.encode())
         flags = {"model_path": PROGRAM, "data_paths": "".join(self._weights), "tokenizer_path": TOKENIZER}
-        flags |= {"prompt_file": "prompt.txt", "temperature": "0", "max_new_tokens": str(limit), "num_bos": "0"}
+        flags |= {"prompt_file": "prompt.txt", "temperature": "0", "max_new_tokens": str(limit), "num_bos": starts}
         flags |= {"ignore_eos": str(timed).lower(), "warmup": str(timed).lower()}
         printed, log = self.connection.execute(
             "llama_main", flags | {"etdump_path": "etdump" if timed else "/dev/null"}
@@ -199,7 +209,8 @@ class QualcommRunner(OnPhone):
             raise NativeError(f"qnn_llama_runner printed no report. Its last output:\n{log[-1000:]}")
         return log
 
-    def _generate(self, tokens: list[int], limit: int, timed: bool) -> tuple[str, str]:
+    def _generate(self, query: Query, limit: int, timed: bool) -> tuple[str, str]:
+        tokens = query.tokens
         is_hybrid = 1 < self.manifest["prefill"] <= self.manifest["context"] - len(tokens)
         log = self._execute(tokens, seq_len=len(tokens) + limit, eval_mode=int(is_hybrid))
         _, echo, text = self.connection.take("text").decode(errors="replace").partition("prompt.raw")

@@ -22,7 +22,7 @@ from workbench.data.windows import Trace
 from workbench.model import peft
 from workbench.model.checkpoint import Checkpoint
 from workbench.model.plan import Plan
-from workbench.recipes.formats import parse_format
+from workbench.recipes.formats import Int, parse_format
 from workbench.recipes.functions import Function
 from workbench.recipes.options import GPTQ, PEFT, QLoRA
 from workbench.recipes.recipe import EMBEDDING, Recipe
@@ -122,6 +122,12 @@ class Builder(Basis):
 
     def has_plan(self) -> bool:
         return self._plan is not None or self.store.has("mixes", self._mix_key())
+
+    def plan_so_far(self) -> Plan:
+        """Computes nothing. Formats that a size budget has yet to choose are int8, which the most targets take."""
+        if self.has_plan():
+            return self.plan
+        return Plan(self.recipe, self.draft.architecture, dict.fromkeys(choices(self.draft), Int(8)))
 
     def has_begun(self) -> bool:
         """Whether some of its codes are already in the store."""

@@ -14,9 +14,8 @@ from workbench.base.progress import track
 from workbench.base.store import Arrays
 from workbench.base.values import Row
 from workbench.display.diagnosis import Diagnosis
-from workbench.measure.requests import Prompt, shared_length
+from workbench.measure.requests import Prompt, Query, shared_length
 from workbench.measure.statistics import by_window, mean_interval
-from workbench.model.checkpoint import encode_prompt
 from workbench.runtimes.launch import Runtime
 from workbench.steps.builder import Builder
 from workbench.steps.pipeline import Pipeline
@@ -163,7 +162,7 @@ class Diagnoser:
 
         def compute() -> list[Row]:
             tokenizer, ends = checkpoint.tokenizer, checkpoint.special_tokens["eos_ids"]
-            starts = openings if texts is None else [encode_prompt(tokenizer, text) for text in texts]
+            starts = openings if texts is None else [Query.of(tokenizer, text).tokens for text in texts]
             prompts = [Prompt(tokens, min(_NEW_TOKENS, context // 2), ends) for tokens in starts]
             sides = [
                 pipeline.engine(self.model, each, self.runtime).generate(prompts) for each in (self.against, self.stage)

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import json
 import os
+import shutil
 from collections import defaultdict
 from contextlib import closing
 from dataclasses import asdict
@@ -20,8 +21,8 @@ import psutil
 from workbench.analysis.mixing import check_budget
 from workbench.analysis.resources import Needs, estimate
 from workbench.base import __version__
-from workbench.base.errors import UserError, WorkbenchError, first_line, unknown
-from workbench.base.files import check_room, user_path
+from workbench.base.errors import UserError, first_line, unknown
+from workbench.base.files import check_room, user_path, without_folder
 from workbench.base.keys import MODEL_CODE, digest, version_of
 from workbench.base.progress import track
 from workbench.base.store import Arrays, Store
@@ -38,7 +39,7 @@ from workbench.steps.engines import Engine, ProgramEngine, StageEngine
 from workbench.steps.exam import Exam, Examiner
 from workbench.steps.saved import RECORD, SavedBuilder
 from workbench.steps.texts import Texts
-from workbench.targets.folder import MANIFEST, MANIFEST_FORMAT, libraries, lowering_version, model_files
+from workbench.targets.folder import MANIFEST, MANIFEST_FORMAT, libraries, list_files, lowering_version, model_files
 from workbench.targets.target import Lengths, Target
 
 if TYPE_CHECKING:
@@ -229,14 +230,27 @@ class Pipeline:
                 exams.append(Exam(task, self.checkpoint, self.store))
         return exams
 
+    def tokenizer_for(self, model: Builder, target: Target) -> Path:
+        """A folder with the tokenizer as the target ships it, in "files", and what the manifest says about it."""
+        checkpoint = model.checkpoint
+
+        def write(folder: Path) -> None:
+            (folder / "files").mkdir()
+            (folder / MANIFEST).write_text(json.dumps(target.write_tokenizer(checkpoint, folder / "files")))
+
+        kind = type(target).write_tokenizer.__qualname__, getattr(target, "own_tokenizer", None)
+        code = version_of(".targets", ".model.checkpoint", "transformers", "tokenizers", *libraries())
+        key = digest(checkpoint.tokenizer_key, checkpoint.architecture.vocabulary, kind, code)
+        return self.store.folder("tokenizers", key, write)
+
     def export(self, model: Builder, target: Target, lengths: Lengths, *extra: Any) -> Path:
         """The export folder, in the store. `extra` goes to the target's `write_program`."""
-        checkpoint, name = model.checkpoint, model.name
+        checkpoint, name, tokenizer = model.checkpoint, model.name, self.tokenizer_for(model, target)
         manifest = {
             "format": MANIFEST_FORMAT,
             "model": checkpoint.label,
             "revision": checkpoint.revision,
-            "name": name,
+            "name": without_folder(name),
             **model.origin(),
             "calibration": model.calibrated_on()[0],
             "target": target.name,
@@ -244,28 +258,27 @@ class Pipeline:
             "vocabulary": checkpoint.architecture.vocabulary,
             **lengths._asdict(),
             **checkpoint.special_tokens,
+            **json.loads((tokenizer / MANIFEST).read_text()),
             "versions": {"quant-workbench": __version__}
             | {library: metadata.version(library) for library in libraries()},
+            "architecture": checkpoint.architecture.model_dump(mode="json", exclude={"max_context"}),
         }
 
         def write(folder: Path) -> None:
             from workbench.targets.lowering.job import Job
 
-            check_room(self.store.root, 1e6 * target.megabytes(model.plan), "The export")
+            check_room(self.store.root, 1e6 * target.size(model.plan).least, "The export")
             job = Job(model.layers("convert", "cpu"), lengths, checkpoint.special_tokens, model.store, program_key)
             with closing(target.write(job, folder, *extra)) as steps:
                 *_, layout = track(steps, f"{name}: exporting", "block", total=len(checkpoint.architecture.parts))
-            size = sum(file.stat().st_size for file in folder.iterdir()) / 1e6
-            if size > (model.recipe.max_mb or size):
-                raise WorkbenchError(f"The export took {size:.3f} MB, more than was planned. Lower `max_mb` a little.")
-            checkpoint.save_tokenizer(folder)
-            files = {"files": sorted(file.name for file in folder.iterdir())}
-            (folder / MANIFEST).write_text(json.dumps(manifest | files | layout, indent=2) + "\n")
+            shutil.copytree(tokenizer / "files", folder, dirs_exist_ok=True)
+            written = manifest | {"files": list_files(folder)} | layout
+            (folder / MANIFEST).write_text(json.dumps({"notes": target.app_notes(written)} | written, indent=2) + "\n")
 
         program_key = digest(model.key, target.name, asdict(target), target.toolchain(), lengths, lowering_version())
         if target.name == "torchao":  # it copies the source's settings, and removes its shards when it has used them
             program_key = digest(program_key, checkpoint.settings_key, manifest, checkpoint.tokenizer_key, extra)
-        return model.store.folder("exports", digest(program_key, manifest, checkpoint.tokenizer_key, extra), write)
+        return model.store.folder("exports", digest(program_key, manifest, tokenizer.name, extra), write)
 
 
 def _total_memory(device: str) -> int:

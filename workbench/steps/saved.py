@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from workbench.base.errors import UserError
-from workbench.base.files import check_new_folder, new_folder
+from workbench.base.files import check_new_folder, new_folder, without_folder
 from workbench.base.keys import digest
 from workbench.base.store import Store
 from workbench.base.values import check_record, read_json
@@ -61,7 +61,7 @@ def save_result(model: Builder, notes: list[str], folder: Path) -> None:
         save_tensors(model.adapters(), staging / "adapters")
         record = {
             "format": FORMAT,
-            "name": model.name,
+            "name": without_folder(model.name),
             "model": model.checkpoint.label,
             "revision": model.checkpoint.revision,
             **model.origin(),

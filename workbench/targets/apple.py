@@ -7,10 +7,11 @@ from workbench.base.keys import version_of
 from workbench.model.architecture import Architecture
 from workbench.model.plan import Plan
 from workbench.recipes.formats import Format, Int, spell_format
-from workbench.targets.target import Lengths, Target, is_symmetric
+from workbench.targets.executorch import ExecuTorch
+from workbench.targets.target import Lengths, is_symmetric
 
 
-class _WeightOnly(Target):
+class _WeightOnly(ExecuTorch):
     runs_on = "Run it on a Mac."
 
     def stores(self, weights: Format, inputs: int) -> bool:
@@ -30,7 +31,7 @@ class _WeightOnly(Target):
 
 class CoreML(_WeightOnly):
     name, title, delegate = "coreml", "Core ML", "CoreMLBackend"
-    float_bytes = scale_bytes = 2
+    float_bytes = 2
 
     def missing(self) -> str | None:
         return super().missing() or (None if find_spec("coremltools") else "For Core ML, run: pip install coremltools")
@@ -49,7 +50,6 @@ class CoreML(_WeightOnly):
 
 class MLX(_WeightOnly):
     name, title, delegate = "mlx", "MLX", "MLXBackend"
-    scale_bytes = 8  # and a bias for each
 
     def stores(self, weights: Format, inputs: int) -> bool:
         return is_symmetric(weights, 4, 8) and isinstance(weights, Int) and (weights.group or inputs) % 32 == 0

@@ -5,6 +5,7 @@ import platform
 from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
+from typing import Any
 
 from workbench.base.errors import UserError, unknown
 from workbench.base.keys import digest
@@ -13,7 +14,8 @@ from workbench.model.architecture import Architecture
 from workbench.model.plan import Plan
 from workbench.recipes.formats import Int, Static, spell_format
 from workbench.recipes.recipe import EMBEDDING, HEAD
-from workbench.targets.target import Lengths, Target, is_symmetric
+from workbench.targets.executorch import ExecuTorch
+from workbench.targets.target import Lengths, is_symmetric
 
 _BY_HTP = {
     68: "SA8295 SM8350 QCM6490",
@@ -25,6 +27,7 @@ _BY_HTP = {
 }
 HTP_VERSIONS = {soc: version for version, socs in _BY_HTP.items() for soc in socs.split()}
 HOST_LIBRARIES = "lib/x86_64-linux-clang"
+_DEFAULT_SDK = "2.37"
 _BLOCKS = (32, 64, 128)
 _SHARD_MB = 256  # lowering holds many copies of a shard, and an HTP session maps only so much at once
 
@@ -38,8 +41,9 @@ def find_libraries() -> Path | None:
 
 
 @dataclass(frozen=True)
-class QNN(Target):
+class QNN(ExecuTorch):
     name, title, delegate = "qnn", "Qualcomm's HTP", "QnnBackend"
+    float_bytes = 2
     soc: str = "SM8650"
     shards: int | None = None
     share_weights: bool = False  # between prefill and decode
@@ -84,6 +88,16 @@ class QNN(Target):
             raise UserError(f"A prefill length of {prefill} does not fit. Choose from 1 (kv mode) to {most}.")
         return Lengths(context, prefill)
 
+    def limit_note(self, lengths: Lengths) -> str:
+        return f"Give qnn_llama_runner a --seq_len of at most {lengths.context}, which counts the prompt too."
+
+    def app_notes(self, manifest: dict[str, Any]) -> list[str]:
+        needs = (
+            f"It was compiled with Qualcomm's SDK {manifest['qnn_version']}, and older libraries do not load it. "
+            f"ExecuTorch's own default is {_DEFAULT_SDK}, so build the runner with this SDK, and ship its libraries."
+        )
+        return [needs, *super().app_notes(manifest)]
+
     def refusal(self, plan: Plan) -> str | None:
         version, blocks = HTP_VERSIONS[self.soc], len(plan.architecture.blocks)
         if self.shards is not None and not 1 <= self.shards <= blocks:
@@ -110,21 +124,13 @@ class QNN(Target):
         return None
 
     def weights_mb(self, plan: Plan, parts: list[str] | None = None) -> float:
-        bits = 0
-        for part in parts or plan.architecture.parts:
-            for layer, (rows, columns) in plan.architecture.matrices(part).items():
-                weights = plan.schemes[layer].weights
-                bits += weights.stored_bits(rows, columns) if weights else 16 * rows * columns
-        return bits / 8e6
+        shapes = (plan.architecture.matrices(part) for part in parts or plan.architecture.parts)
+        return sum(self.layer_mb(plan, layer) for layers in shapes for layer in layers)
 
     def multiplies(self, plan: Plan, parts: list[str] | None = None) -> int:
         """For each token, in the linear layers."""
         shapes = (plan.architecture.matrices(part) for part in parts or plan.architecture.parts if part != EMBEDDING)
         return sum(rows * columns for each in shapes for rows, columns in each.values())
-
-    def megabytes(self, plan: Plan) -> float:
-        """Prefill and decode each hold the weights, unless they share them. The compiler adds code and padding."""
-        return (1 if self.share_weights else 2) * self.weights_mb(plan)
 
     def split(self, plan: Plan) -> list[list[str]]:
         """The parts of each shard: runs of blocks, with the embedding in the first and the head in the last."""

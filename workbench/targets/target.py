@@ -1,5 +1,6 @@
 """What every backend has to say about itself."""
 
+import math
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Generator
@@ -13,8 +14,12 @@ from workbench.base.errors import UserError
 from workbench.base.isolation import stream, stream_warm
 from workbench.base.store import Store
 from workbench.model.architecture import Architecture
+from workbench.model.checkpoint import Checkpoint
 from workbench.model.plan import Plan
 from workbench.recipes.formats import Format, Int
+from workbench.recipes.recipe import HEAD
+from workbench.targets.folder import read_manifest
+from workbench.targets.text_check import transformers_fault
 
 if TYPE_CHECKING:
     from workbench.targets.lowering.job import Job
@@ -35,15 +40,27 @@ class Lengths(NamedTuple):
     context: int  # the size of the KV cache
     prefill: int  # the most tokens in one call
 
+    @property
+    def longest_prompt(self) -> int:
+        """That a runner may hand over without cutting it up. A program for one token is fed token by token."""
+        return self.context if self.prefill == 1 else self.prefill
+
     @classmethod
     def choose(cls, limit: int, context: int | None, prefill: int | None) -> "Lengths":
         context = min(2048, limit) if context is None else context
-        prefill = min(128, context) if prefill is None else prefill
+        prefill = context if prefill is None else prefill  # with less, the runner never finds its context full
         if not 16 <= context <= limit:
             raise UserError(f"A context of {context} is outside this model's range. Choose from 16 to {limit}.")
         if not 4 <= prefill <= context:
             raise UserError(f"A prefill length of {prefill} does not fit. Choose from 4 to the context, {context}.")
         return cls(context, prefill)
+
+
+class Size(NamedTuple):
+    """Bounds on the exported files, in MB."""
+
+    least: float
+    most: float
 
 
 @dataclass(frozen=True)
@@ -56,7 +73,6 @@ class Target(ABC):
     runs_on: ClassVar[str] = ""  # where to turn when this machine's runtime lacks it
     lowers_warm: ClassVar[bool] = False  # whether one process may lower for it again and again
     float_bytes: ClassVar[int] = 4
-    scale_bytes: ClassVar[int] = 4
 
     def with_options(self, **options: Any) -> Self:
         given = {name: value for name, value in options.items() if value is not None}
@@ -82,6 +98,24 @@ class Target(ABC):
             return stream_warm(writer, job, self, folder, *extra)
         return stream(writer, job, self, folder, *extra, environment=self.environment(job.store))
 
+    def write_tokenizer(self, checkpoint: Checkpoint, folder: Path) -> dict[str, Any]:
+        """Returns what the manifest says about it."""
+        checkpoint.save_tokenizer(folder)
+        source = checkpoint.tokenizer
+        return {"adds_start_token": source.encode("a")[:1] != source.encode("a", add_special_tokens=False)[:1]}
+
+    def tokenizer_fault(self, source: Any, folder: Path, vocabulary: int) -> str | None:
+        """How the folder's tokenizer, in this target's runtime, departs from the source's in transformers."""
+        return transformers_fault(source, folder, vocabulary)
+
+    def end_tokens(self, folder: Path) -> list[int]:
+        """Those on which the runtime stops."""
+        return list(read_manifest(folder)["eos_ids"])
+
+    def app_notes(self, manifest: dict[str, Any]) -> list[str]:
+        """What an app has to do, or to have, to run the export rightly."""
+        return []
+
     def toolchain(self) -> str | None:
         """Whatever decides a program's bytes or results, besides ExecuTorch."""
         return None
@@ -102,15 +136,15 @@ class Target(ABC):
         """How its arithmetic departs from the convert stage's."""
         return None
 
-    def megabytes(self, plan: Plan) -> float:
-        """An estimate of the exported files, in which a tied head is stored again."""
-        size = self.float_bytes * (sum(plan.architecture.vectors().values()) + plan.added_floats)
-        for layer, (rows, columns) in plan.shapes.items():
-            if isinstance(weights := plan.schemes[layer].weights, Int):
-                size += rows * (columns * weights.bits // 8 + self.scale_bytes * columns // (weights.group or columns))
-            else:
-                size += rows * columns * self.float_bytes
-        return size / 1e6
+    def layer_mb(self, plan: Plan, layer: str, weights: Format | None = None) -> float:
+        """The least that one layer's weights take in the files, in the plan's format or in another."""
+        weights, (rows, columns) = weights or plan.schemes[layer].weights, plan.shapes[layer]
+        return (weights.stored_bits(rows, columns) / 8 if weights else self.float_bytes * rows * columns) / 1e6
+
+    def size(self, plan: Plan) -> Size:
+        """Only an export tells the size exactly, since a compiler adds its own code and padding."""
+        stored = (layer for layer in plan.shapes if not (layer == HEAD and plan.shares_head))
+        return Size(sum(self.layer_mb(plan, layer) for layer in stored), math.inf)
 
 
 def is_symmetric(weights: Format | None, *bits: int) -> bool:

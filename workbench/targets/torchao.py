@@ -1,5 +1,6 @@
 """A Hugging Face checkpoint of torchao tensors, which transformers and vLLM load as it is."""
 
+import math
 from collections.abc import Generator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -7,9 +8,11 @@ from typing import TYPE_CHECKING, Any
 from workbench.base.errors import UserError
 from workbench.base.keys import version_of
 from workbench.base.quiet import quiet_imports
+from workbench.base.values import read_json
 from workbench.model.architecture import Architecture
+from workbench.model.checkpoint import CONFIG, GENERATION
 from workbench.model.plan import Plan
-from workbench.recipes.formats import FP8, Int, spell_format
+from workbench.recipes.formats import FP8, Format, Int, spell_format
 from workbench.recipes.recipe import EMBEDDING, GPU_SCHEMES, HEAD, Scheme
 from workbench.targets.target import FUSED, Lengths, Target
 
@@ -30,6 +33,7 @@ def block_scheme(plan: Plan) -> Scheme:
 
 class TorchAO(Target):
     name, title, delegate = "torchao", "torchao", ""
+    float_bytes = 2
 
     def missing(self) -> None:
         return None
@@ -84,18 +88,23 @@ class TorchAO(Target):
             "the head's input is not rounded. With `embedding=None, head=None` the file is better, and no larger."
         )
         activations = (
-            "In a bf16 model, torchao's kernel for int8 activations adds rounding that the convert stage, in fp32, "
-            "does not have. `activations=None` avoids it."
+            "Float tensors are saved in fp32, because torchao's kernel for int8 activations loses quality in 16 bits. "
+            "With `activations=None` the file is better, and smaller unless the source is fp32."
         )
         found = [tables] * any(any(plan.schemes[table]) for table in (EMBEDDING, HEAD))
         return " ".join(found + [activations] * (block_scheme(plan).activations == Int(8))) or None
 
-    def megabytes(self, plan: Plan) -> float:
-        """With float tensors of 16 bits."""
-        bits = 16 * sum(plan.architecture.vectors().values())
-        for layer, (rows, columns) in plan.shapes.items():
-            weights = None if layer in (EMBEDDING, HEAD) else plan.schemes[layer].weights
-            zeros = 16 * rows * columns // weights.group if isinstance(weights, Int) and weights.group else 0
-            if not (layer == HEAD and stays_tied(plan)):
-                bits += weights.stored_bits(rows, columns) + zeros if weights else 16 * rows * columns
-        return bits / 8e6
+    def end_tokens(self, folder: Path) -> list[int]:
+        file = folder / GENERATION if (folder / GENERATION).exists() else folder / CONFIG
+        ends = read_json(file).get("eos_token_id")
+        return ends if isinstance(ends, list) else [] if ends is None else [ends]
+
+    def app_notes(self, manifest: dict[str, Any]) -> list[str]:
+        if not any(manifest["scheme"]):
+            return []
+        return [f"Load it in {manifest['dtype']}, as config.json says. For vLLM that is --dtype {manifest['dtype']}."]
+
+    def layer_mb(self, plan: Plan, layer: str, weights: Format | None = None) -> float:
+        if layer in (EMBEDDING, HEAD):
+            return self.float_bytes * math.prod(plan.shapes[layer]) / 1e6
+        return super().layer_mb(plan, layer, weights)

@@ -5,12 +5,13 @@ from workbench.model.architecture import Architecture
 from workbench.model.plan import Plan
 from workbench.recipes.formats import Int, spell_format
 from workbench.recipes.recipe import EMBEDDING
-from workbench.targets.target import Lengths, Target, is_symmetric
+from workbench.targets.executorch import ExecuTorch
+from workbench.targets.target import Lengths, is_symmetric
 
 _GROUPS = (32, 64, 128)  # the int8 kernel gives wrong sums for larger groups
 
 
-class Vulkan(Target):
+class Vulkan(ExecuTorch):
     name, title, delegate = "vulkan", "Vulkan", "VulkanBackend"
     runs_on = "Use a phone, or an ExecuTorch that is built with EXECUTORCH_BUILD_VULKAN."
 

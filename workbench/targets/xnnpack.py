@@ -1,18 +1,23 @@
 """XNNPACK, ExecuTorch's CPU backend: what it can run, and what that will weigh."""
 
+from dataclasses import dataclass
+
 from workbench.model.plan import Plan
 from workbench.recipes.formats import Format, Int, spell_format
-from workbench.recipes.recipe import EMBEDDING, HEAD
-from workbench.targets.target import Target, is_symmetric
+from workbench.recipes.recipe import EMBEDDING
+from workbench.targets.executorch import ExecuTorch
+from workbench.targets.target import Size, is_symmetric
 
 DENSE_HADAMARD = 64  # up to this size, a transform is a product inside the delegate
 # Upper bounds on instructions, delegate graphs and padding.
 _PROGRAM_BYTES_PER_PART, _BYTES_PER_ADAPTER, _BYTES_PER_BLOCK_FOR_CACHE = 32_000, 2_000, 8_000
 
 
-class XNNPACK(Target):
+@dataclass(frozen=True)
+class XNNPACK(ExecuTorch):
     name, title, delegate = "xnnpack", "XNNPACK", "XnnpackBackend"
     lowers_warm = True
+    single_file: bool = False  # the weights are in the program, as the runner for iOS needs
 
     def refusal(self, plan: Plan) -> str | None:
         if plan.static:
@@ -39,19 +44,17 @@ class XNNPACK(Target):
         return weights == Int(8)
 
     def layer_mb(self, plan: Plan, layer: str, weights: Format | None = None) -> float:
-        """One layer's weights, in the plan's format or in another."""
         weights, (rows, columns) = weights or plan.schemes[layer].weights, plan.shapes[layer]
-        if weights is None:
-            return 4 * rows * columns / 1e6
-        has_fp32_copy = layer == EMBEDDING and weights.scale_bits == 16  # of its scales, for the lookup kernel
-        copy = 4 * rows * columns // (weights.group or columns) if has_fp32_copy else 0
-        return (weights.stored_bits(rows, columns) / 8 + copy) / 1e6
+        copy = 0  # the lookup kernel reads its scales in fp32
+        if layer == EMBEDDING and weights and weights.scale_bits == 16:
+            copy = 4 * rows * columns // (weights.group or columns)
+        return super().layer_mb(plan, layer, weights) + copy / 1e6
 
-    def megabytes(self, plan: Plan) -> float:
-        """An upper bound on the exported files, in which float tensors are fp32."""
-        a = plan.architecture
-        layers = sum(self.layer_mb(plan, layer) for layer in plan.shapes if not (layer == HEAD and plan.shares_head))
+    def size(self, plan: Plan) -> Size:
+        a, most = plan.architecture, super().size(plan).least
+        least = most - self.layer_mb(plan, EMBEDDING) + super().layer_mb(plan, EMBEDDING)  # it may have only the copy
         floats = sum(a.vectors().values()) + plan.added_floats + a.head_dim**2 + a.width
         floats += sum(min(block, DENSE_HADAMARD) ** 2 for block in set(plan.hadamards.values()))
         per_part = _PROGRAM_BYTES_PER_PART + (_BYTES_PER_BLOCK_FOR_CACHE if plan.recipe.kv_cache else 0)
-        return layers + (4 * floats + per_part * len(a.parts) + _BYTES_PER_ADAPTER * len(plan.adapters)) / 1e6
+        most += (4 * floats + per_part * len(a.parts) + _BYTES_PER_ADAPTER * len(plan.adapters)) / 1e6
+        return Size(least, most)

@@ -1,6 +1,7 @@
 """Hand graphs to Qualcomm's compiler, through ExecuTorch's binding, and get one context binary."""
 
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,7 +13,7 @@ from torch import Tensor
 from workbench.base.errors import UserError
 from workbench.methods.codes import SCALE_STEPS, Codes, is_two_level
 from workbench.targets.lowering.htp_graph import Graph, Value
-from workbench.targets.qnn import QNN
+from workbench.targets.qnn import QNN, find_libraries
 
 _TYPES = {"float32": "FLOAT_32", "int32": "INT_32", "uint32": "UINT_32"}
 _TYPES |= {"uint8": "UFIXED_POINT_8", "uint16": "UFIXED_POINT_16", "int8": "SFIXED_POINT_8"}
@@ -31,6 +32,11 @@ def compile_options(target: QNN, in_fp16: bool) -> Any:
     htp = generate_htp_compiler_spec(use_fp16=in_fp16, use_weight_sharing=bool(target.share_weights))
     (spec,) = generate_qnn_executorch_compiler_spec(QcomChipset[target.soc], htp)
     return spec
+
+
+def sdk_version() -> str:
+    build = qnn.GetQnnSdkBuildId(str(Path(str(find_libraries()), "libQnnHtp.so")))  # such as "v2.49.40.2608"
+    return ".".join(build.removeprefix("v").split(".")[:3])
 
 
 def compile_methods(methods: Mapping[str, Method], options: Any) -> bytes:

@@ -25,7 +25,7 @@ class Job:
         """The constant methods that ExecuTorch's runners read."""
         architecture, start = self.layers.architecture, self.special_tokens["bos_id"]
         metadata: Metadata = {
-            "get_max_seq_len": [self.lengths.prefill],
+            "get_max_seq_len": [self.lengths.longest_prompt],
             "get_max_context_len": [self.lengths.context],
             "get_vocab_size": [architecture.vocabulary],
             "get_n_layers": [len(architecture.blocks)],

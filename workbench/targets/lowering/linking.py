@@ -27,8 +27,9 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 from torch.export import ExportedProgram
 
+from workbench.targets.folder import PROGRAM, WEIGHTS
 from workbench.targets.lowering.job import Metadata
-from workbench.targets.lowering.programs import ALIGNMENT, allocate, new_method, write_methods
+from workbench.targets.lowering.programs import ALIGNMENT, allocate, new_method, write_methods, write_with_weights
 
 _KEY = re.compile(rb"[0-9a-f]{64}")  # how an XNNPACK graph names its data
 
@@ -220,18 +221,28 @@ class Linker:
             self.buffers.append(constant.data)
         self.entries[key] = DataEntry(self.buffer_of[constant.content], ALIGNMENT, layout)
 
-    def write(self, program_file: Path, weights_file: Path, metadata: Metadata) -> None:
-        write_methods(program_file, [self.plan], self.graphs, metadata)
-        with weights_file.open("wb") as file:
-            FlatTensorSerializer().serialize(DataPayload(self.buffers, self.entries)).write_to_file(file)
+    def write(self, folder: Path, metadata: Metadata, single_file: bool) -> None:
+        weights = DataPayload(self.buffers, self.entries)
+        if single_file:
+            write_with_weights(folder / PROGRAM, self.plan, self.graphs, metadata, weights)
+            return
+        write_methods(folder / PROGRAM, [self.plan], self.graphs, metadata)
+        with (folder / WEIGHTS).open("wb") as file:
+            FlatTensorSerializer().serialize(weights).write_to_file(file)
 
 
 class WeightsFile:
-    """What a linked program's weights file holds now."""
+    """The weights that a linked program's file holds now."""
 
     def __init__(self, path: Path) -> None:
-        self.payload = FlatTensorSerializer().deserialize(Cord(path.read_bytes()))
-        layouts = [entry.tensor_layout for entry in self.payload.named_data.values() if entry.tensor_layout]
+        if path.name == PROGRAM:
+            file = deserialize_pte_binary(path.read_bytes())
+            self.payload = DataPayload(file.named_data.buffers, file.named_data.pte_data)
+            values = (each.val for each in file.program.execution_plan[0].values)
+            layouts = [each for each in values if getattr(each, "data_buffer_idx", 0)]
+        else:
+            self.payload = FlatTensorSerializer().deserialize(Cord(path.read_bytes()))
+            layouts = [entry.tensor_layout for entry in self.payload.named_data.values() if entry.tensor_layout]
         self.layouts = {(tuple(layout.sizes), layout.scalar_type) for layout in layouts}
 
     def find(self, constant: Constant) -> bytes | None:

@@ -2,12 +2,20 @@
 
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
 from executorch.exir import schema
-from executorch.exir._serialize._program import PTEFile, deserialize_pte_binary, serialize_pte_binary
+from executorch.exir._serialize._program import (
+    PTEFile,
+    _ExtendedHeader,
+    _insert_flatbuffer_header,
+    deserialize_pte_binary,
+    serialize_pte_binary,
+)
+from executorch.exir._serialize.data_serializer import DataPayload
 from executorch.exir.tensor import get_scalar_type, scalar_type_enum
 
 from workbench.targets.lowering.job import Metadata
@@ -22,13 +30,61 @@ def new_method(name: str, values: list[schema.EValue]) -> schema.ExecutionPlan:
     return schema.ExecutionPlan(name, schema.ContainerMetadata("", ""), values, [], outputs, chains, [], [], [0])
 
 
-def write_methods(path: Path, methods: list[schema.ExecutionPlan], graphs: list[bytes], metadata: Metadata) -> None:
+def _program(methods: list[schema.ExecutionPlan], graphs: list[bytes], metadata: Metadata) -> schema.Program:
     """`metadata` becomes the constant methods that a runner reads."""
     kinds = {bool: schema.Bool, int: schema.Int, float: schema.Double}
     constants = [new_method(name, [schema.EValue(kinds[type(v)](v)) for v in each]) for name, each in metadata.items()]
     data = [*map(schema.BackendDelegateInlineData, graphs)]
-    program = schema.Program(0, methods + constants, [schema.Buffer(b"")], data, [], schema.SubsegmentOffsets(0, []))
-    _save(PTEFile(program), path)
+    return schema.Program(0, methods + constants, [schema.Buffer(b"")], data, [], schema.SubsegmentOffsets(0, []))
+
+
+def write_methods(path: Path, methods: list[schema.ExecutionPlan], graphs: list[bytes], metadata: Metadata) -> None:
+    _save(PTEFile(_program(methods, graphs, metadata)), path)
+
+
+def write_with_weights(
+    path: Path, method: schema.ExecutionPlan, graphs: list[bytes], metadata: Metadata, weights: DataPayload
+) -> None:
+    """One file, in place of a program and its external weights.
+
+    Kernels read constants from one segment, and delegates read named segments. The stock serializer would store a tied
+    embedding and head in both, so the segments are laid out here, where they can overlap.
+    """
+    tensors = [each.val for each in method.values if getattr(each.val, "extra_tensor_info", None)]
+    read = [weights.named_data[each.extra_tensor_info.fully_qualified_name].buffer_index for each in tensors]
+    for_kernels = list(dict.fromkeys(read))
+    for tensor, index in zip(tensors, read, strict=True):
+        tensor.data_buffer_idx = 1 + for_kernels.index(index)  # 0 stands for no constant
+        tensor.extra_tensor_info = replace(tensor.extra_tensor_info, location=schema.TensorDataLocation.SEGMENT)
+    for index, delegate in enumerate(method.delegates, len(weights.buffers)):
+        delegate.processed = schema.BackendDelegateDataReference(schema.DataLocation.SEGMENT, index)
+
+    blobs, end = [*weights.buffers, *graphs], 0
+    segments: dict[int, schema.DataSegment] = {}  # in the order of the file
+    for index in dict.fromkeys([*for_kernels, *range(len(blobs))]):
+        segments[index] = schema.DataSegment(_aligned(end), len(blobs[index]))
+        end = segments[index].offset + segments[index].size
+    last, program = segments[for_kernels[-1]], _program([method], [], metadata)
+    program.segments = [
+        *(segments[index] for index in range(len(blobs))),
+        schema.DataSegment(0, last.offset + last.size),
+    ]
+    program.constant_buffer = []
+    program.constant_segment = schema.SubsegmentOffsets(len(blobs), [0, *(segments[i].offset for i in for_kernels)])
+    program.named_data = [schema.NamedData(key, entry.buffer_index) for key, entry in weights.named_data.items()]
+
+    table = bytes(serialize_pte_binary(PTEFile(program)))
+    start = _aligned(size := len(table) + ALIGNMENT)
+    header = _ExtendedHeader(program_size=size, segment_base_offset=start, segment_data_size=end).to_bytes()
+    with path.open("wb") as file:
+        file.write(_insert_flatbuffer_header(table, r"ET\d\d", header.ljust(ALIGNMENT, b"\0")))
+        for index, segment in segments.items():
+            file.seek(start + segment.offset)
+            file.write(blobs[index])
+
+
+def _aligned(size: int) -> int:
+    return -(-size // ALIGNMENT) * ALIGNMENT
 
 
 def _save(program: PTEFile, path: Path) -> None:
@@ -49,7 +105,7 @@ def allocate(plan: schema.ExecutionPlan, tensor: schema.Tensor) -> schema.Alloca
     """Room in the method's last arena."""
     size = torch.Size(tensor.sizes).numel() * get_scalar_type(tensor.scalar_type).itemsize
     offset = plan.non_const_buffer_sizes[-1]
-    plan.non_const_buffer_sizes[-1] += -(-size // ALIGNMENT) * ALIGNMENT
+    plan.non_const_buffer_sizes[-1] += _aligned(size)
     return schema.AllocationDetails(len(plan.non_const_buffer_sizes) - 1, offset & 0xFFFFFFFF, offset >> 32)
 
 

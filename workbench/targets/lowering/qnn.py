@@ -19,7 +19,7 @@ from workbench.model.architecture import Architecture
 from workbench.model.decoder import Rope
 from workbench.recipes.recipe import EMBEDDING, HEAD
 from workbench.targets.folder import PROGRAM
-from workbench.targets.lowering.htp_compiler import Method, compile_methods, compile_options
+from workbench.targets.lowering.htp_compiler import Method, compile_methods, compile_options, sdk_version
 from workbench.targets.lowering.htp_graph import Encoding, Graph, Value, encoding_of
 from workbench.targets.lowering.job import Job
 from workbench.targets.lowering.programs import chain, write_methods
@@ -69,6 +69,7 @@ def write_program(job: Job, target: QNN, folder: Path, only_first: bool = False)
         "inputs": {name: tensors[name]["dtype"] for name in inputs},
         "output_encoding": encoding,
         "window": window,
+        "qnn_version": sdk_version(),
         "multiplies": target.multiplies(plan, [part for parts in lowered for part in parts]),
         "blocks_by_shard": [len(set(parts) - {EMBEDDING, HEAD}) for parts in split],
     } | ({"cost": records[0]["cost"]} if only_first else {})

@@ -12,7 +12,7 @@ from workbench.methods.codes import Codes
 from workbench.methods.layers import Derived, FloatLayers
 from workbench.methods.stages import ConvertedLayers, PreparedLayers
 from workbench.methods.storage import load_tensors, save_tensors
-from workbench.targets.folder import WEIGHTS
+from workbench.targets.folder import PROGRAM, weights_file
 from workbench.targets.lowering.layers import BRIDGE, packed_values, part_weights, unpacked_values
 from workbench.targets.target import FUSED
 
@@ -22,10 +22,11 @@ def find_differences(layers: PreparedLayers, folder: Path, out: Path) -> Iterato
     from workbench.targets.lowering.linking import WeightsFile
     from workbench.targets.lowering.xnnpack import part_constants, stored_scales
 
+    path = weights_file(folder) or folder / PROGRAM
     try:
-        file = WeightsFile(folder / WEIGHTS)
+        file = WeightsFile(path)
     except Exception as error:  # the parser has no error type of its own
-        raise UserError(f"Cannot read {folder / WEIGHTS}: {first_line(error)}. Export it again.") from None
+        raise UserError(f"Cannot read {path}: {first_line(error)}. Export it again.") from None
     different: dict[str, Tensor] = {}
     for part in layers.architecture.parts:
         weights = part_weights(layers, part)

@@ -17,11 +17,13 @@ from transformers import AutoConfig
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from workbench.base.keys import digest
+from workbench.base.values import read_json
 from workbench.methods.gpu import gpu_config, gpu_tensor
 from workbench.methods.stages import PreparedLayers
+from workbench.model.checkpoint import GENERATION
 from workbench.model.plan import Plan
-from workbench.recipes.formats import FP8
-from workbench.recipes.recipe import EMBEDDING, HEAD
+from workbench.recipes.formats import FP8, Int
+from workbench.recipes.recipe import EMBEDDING, HEAD, Scheme
 from workbench.targets.lowering.job import Job
 from workbench.targets.target import FUSED
 from workbench.targets.torchao import block_scheme, stays_tied
@@ -31,9 +33,7 @@ def write_checkpoint(job: Job, folder: Path, card: str) -> Iterator[dict[str, An
     """Each file waits in the store until all are written, so that a stopped export resumes."""
     layers, plan, scheme = job.layers, job.layers.plan, block_scheme(job.layers.plan)
     config = AutoConfig.from_pretrained(layers.checkpoint.folder, trust_remote_code=False).get_text_config()
-    dtype = torch.float32 if layers.checkpoint.float_bits == 32 else config.dtype
-    if dtype is None or scheme.activations == FP8() or (scheme.weights and scheme.weights.group):
-        dtype = torch.bfloat16  # those kernels take nothing else
+    dtype = _float_type(scheme, torch.float32 if layers.checkpoint.float_bits == 32 else config.dtype)
 
     def write_part(part: str, out: Path) -> None:
         tensors, metadata = _tensors(layers, part, dtype), {}
@@ -67,10 +67,24 @@ def write_checkpoint(job: Job, folder: Path, card: str) -> Iterator[dict[str, An
             "modules_to_not_convert": _in_float(plan),
         }
     config.save_pretrained(folder)
-    if (generation := layers.checkpoint.folder / "generation_config.json").exists():
-        shutil.copyfile(generation, folder / generation.name)
+    source = layers.checkpoint.folder / GENERATION
+    generation = read_json(source) if source.exists() else {"bos_token_id": config.bos_token_id}
+    # transformers and vLLM stop on these, whatever config.json and the tokenizer say.
+    (folder / GENERATION).write_text(json.dumps(generation | {"eos_token_id": config.eos_token_id}, indent=2))
     (folder / "README.md").write_text(card, encoding="utf-8")
-    yield {"cpu_operators": {}, "scheme": [each and str(each) for each in scheme]}
+    saved_type = str(dtype).removeprefix("torch.")
+    yield {"cpu_operators": {}, "scheme": [each and str(each) for each in scheme], "dtype": saved_type}
+
+
+def _float_type(scheme: Scheme, source: torch.dtype | None) -> torch.dtype:
+    """Of the tensors that are not quantized, which is also the type that a loader computes in."""
+    if scheme.activations == Int(8):
+        return torch.float32  # the kernel subtracts the zero points' large term after rounding to this type
+    if source is None or scheme.activations == FP8() or (scheme.weights and scheme.weights.group):
+        return torch.bfloat16  # those kernels take nothing else
+    if source == torch.float16 and scheme.weights == Int(8):
+        return torch.bfloat16  # the kernel sums the codes' products before it scales them, which overflows fp16
+    return source
 
 
 def _tensors(layers: PreparedLayers, part: str, dtype: torch.dtype) -> dict[str, Tensor]:

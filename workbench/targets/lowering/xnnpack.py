@@ -20,17 +20,18 @@ from workbench.model.architecture import Architecture
 from workbench.model.plan import Plan
 from workbench.recipes.formats import spell_format
 from workbench.recipes.recipe import EMBEDDING, HEAD
-from workbench.targets.folder import PROGRAM, WEIGHTS, lowering_version
+from workbench.targets.folder import lowering_version
 from workbench.targets.kernels import load_kernels
 from workbench.targets.lowering.job import Job
 from workbench.targets.lowering.layers import BRIDGE, Weights, fuse, packed_values, part_weights
 from workbench.targets.lowering.linking import Constant, Linker, Template, save_template
 from workbench.targets.lowering.pieces import Piece, build_piece, example_inputs
 from workbench.targets.lowering.programs import cpu_operators
-from workbench.targets.target import Lengths, Target
+from workbench.targets.target import Lengths
+from workbench.targets.xnnpack import XNNPACK
 
 
-def write_program(job: Job, target: Target, folder: Path) -> Iterator[dict[str, Any]]:
+def write_program(job: Job, target: XNNPACK, folder: Path) -> Iterator[dict[str, Any]]:
     """Yields after each part what the manifest says about the program so far."""
     layers, store, lengths = job.layers, job.store, job.lengths
     plan, linker, load = layers.plan, Linker(), cache(Template.load)
@@ -41,7 +42,7 @@ def write_program(job: Job, target: Target, folder: Path) -> Iterator[dict[str, 
         layout["first_instructions"][part] = linker.instruction_count
         linker.append(template, part_constants(part, part_weights(layers, part)))
         if part == HEAD:
-            linker.write(folder / PROGRAM, folder / WEIGHTS, job.metadata())
+            linker.write(folder, job.metadata(), target.single_file)
         yield layout | {"cpu_operators": cpu_operators(linker.plan)}
 
 

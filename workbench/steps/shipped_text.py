@@ -1,0 +1,39 @@
+"""The end of the device stage: does an app get the right text from the shipped files?"""
+
+from workbench.base.errors import NativeError
+from workbench.base.keys import digest, version_of
+from workbench.base.store import Store
+from workbench.base.values import Row
+from workbench.measure.requests import Query
+from workbench.model.checkpoint import Checkpoint, tokenizer_key
+from workbench.runtimes.launch import Runtime
+
+_PROMPTS = {"Tell me a short story.": True, "Grün, 你好": False, "Hi": False}  # and whether each is a chat
+_NEW_TOKENS = 24
+
+
+def check_text(source: Checkpoint, runtime: Runtime, can_run: bool, store: Store) -> Row:
+    """The "tokenizer_fault", if there is one. Otherwise the "prompt" and its "text", or else the "runner_fault"."""
+    folder, target, found = runtime.folder, runtime.target, dict.fromkeys(["prompt", "text", "runner_fault"])
+    code = version_of(".steps.shipped_text", ".measure", ".targets", "transformers", "tokenizers")
+    key = digest(source.tokenizer_key, tokenizer_key(folder, store), repr(target), code)
+
+    def read() -> str | None:
+        return target.tokenizer_fault(source.tokenizer, folder, source.architecture.vocabulary)
+
+    def write() -> Row:
+        queries = {prompt: Query.of(source.tokenizer, prompt, is_chat) for prompt, is_chat in _PROMPTS.items()}
+        fitting = {prompt: query for prompt, query in queries.items() if len(query.tokens) < runtime.context}
+        asked = [(query, min(_NEW_TOKENS, runtime.context - len(query.tokens))) for query in fitting.values()]
+        written = runtime.try_writing(asked)
+        return written and written | {"prompt": next(iter(fitting))}
+
+    if missing := sorted(set(source.special_tokens["eos_ids"]) - set(target.end_tokens(folder))):
+        return found | {"tokenizer_fault": f"The export does not stop on the source's end token {missing[0]}."}
+    if (fault := store.json("tokenizer checks", key, read)) or not can_run:
+        return found | {"tokenizer_fault": fault}
+    try:
+        written = store.json("generations", digest(key, runtime.key), write)
+    except NativeError as error:
+        written = {"runner_fault": f"ExecuTorch's runner fails on it. {error}"}
+    return found | written | {"tokenizer_fault": None}

@@ -1,0 +1,67 @@
+"""What the targets that ExecuTorch's LLM runners load have in common: their tokenizer, and what an app must pass."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from workbench.base.errors import UserError
+from workbench.base.values import read_json
+from workbench.model.checkpoint import Checkpoint
+from workbench.targets.folder import TOKENIZER
+from workbench.targets.target import Lengths, Target
+from workbench.targets.text_check import SAMPLES, runner_fault
+from workbench.targets.tokenizer import for_the_runner, unicode_form
+
+_FOR_TRANSFORMERS = "tokenizer.4.0.0.json"  # transformers prefers a file that is listed under a version up to its own
+
+
+@dataclass(frozen=True)
+class ExecuTorch(Target):
+    own_tokenizer: bool = False  # the app does not use the runner's
+
+    def write_tokenizer(self, checkpoint: Checkpoint, folder: Path) -> dict[str, Any]:
+        described, source = super().write_tokenizer(checkpoint, folder), checkpoint.tokenizer
+        if self.own_tokenizer:
+            return described
+        backend, vocabulary = getattr(source, "backend_tokenizer", None), checkpoint.architecture.vocabulary
+        if backend:
+            settings = read_json(file) if (file := folder / "tokenizer_config.json").exists() else {}
+            if "fast_tokenizer_files" not in settings:
+                (folder / TOKENIZER).rename(folder / _FOR_TRANSFORMERS)
+                file.write_text(json.dumps(settings | {"fast_tokenizer_files": [_FOR_TRANSFORMERS]}, indent=2))
+            rewritten = for_the_runner(backend, vocabulary, " ".join(SAMPLES))
+            (folder / TOKENIZER).write_text(json.dumps(rewritten, ensure_ascii=False), encoding="utf-8")
+        if fault := self.tokenizer_fault(source, folder, vocabulary):
+            raise UserError(
+                f"The tokenizer of {checkpoint.name} does not work in an app. {fault} "
+                "If your app brings a tokenizer of its own, export with own_tokenizer=True, or --own-tokenizer."
+            )
+        return described | {"unicode_form": unicode_form(backend)}
+
+    def tokenizer_fault(self, source: Any, folder: Path, vocabulary: int) -> str | None:
+        if self.own_tokenizer:
+            return super().tokenizer_fault(source, folder, vocabulary)
+        if not hasattr(source, "backend_tokenizer"):
+            return f"transformers has no {TOKENIZER} for it."
+        in_the_runner = runner_fault(source, folder / TOKENIZER, vocabulary)
+        return in_the_runner or super().tokenizer_fault(source, folder, vocabulary)
+
+    def app_notes(self, manifest: dict[str, Any]) -> list[str]:
+        notes = [self.limit_note(Lengths(manifest["context"], manifest["prefill"]))]
+        if self.own_tokenizer:
+            return [*filter(None, notes), "The tokenizer is the source's. ExecuTorch's runners may misread it."]
+        if manifest["adds_start_token"]:
+            notes.append("Pass num_bos=1 with plain text, and num_bos=0 with a prompt in the chat template.")
+        if form := manifest["unicode_form"]:
+            notes.append(f"Normalize prompts to Unicode's {form} form, which most typed text has already.")
+        return [*filter(None, notes)]
+
+    def limit_note(self, lengths: Lengths) -> str | None:
+        """The limit that an app must pass, if the runner does not stop by itself when the context is full."""
+        if lengths.longest_prompt == lengths.context:
+            return None
+        return (
+            f"Pass a max_new_tokens of at most {lengths.context} minus the tokens of the prompt and of earlier turns. "
+            "With a prefill length below the context, the runner does not stop when the context is full, and fails."
+        )
