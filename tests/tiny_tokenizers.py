@@ -49,7 +49,7 @@ def patterns_with_gaps(folder):
     tokenizer.save_pretrained(folder)
 
 
-def metaspace(folder):
+def metaspace(folder, symbols=(), **settings):
     """SentencePiece's own file, as Llama 2 and Mistral ship it."""
     with (folder / "tokenizer.model").open("wb") as file:
         sentencepiece.SentencePieceTrainer.train(
@@ -60,10 +60,15 @@ def metaspace(folder):
             **{"bos_id": 0, "eos_id": 1, "unk_id": 2, "byte_fallback": True, "minloglevel": 2},
             **{"normalization_rule_name": "identity", "remove_extra_whitespaces": False},
             allow_whitespace_only_pieces=True,
+            user_defined_symbols=list(symbols),
         )
     names = {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>", "add_bos_token": True}
-    settings = names | {"tokenizer_class": "LlamaTokenizer", "chat_template": INSTRUCT}
+    settings |= names | {"tokenizer_class": "LlamaTokenizer", "chat_template": INSTRUCT}
     (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+
+
+def mistral_with_symbols(folder):
+    metaspace(folder, ["[INST]", "[/INST]"], legacy=False)
 
 
 def _from_metaspace(folder, added=(), **steps):
@@ -97,4 +102,4 @@ def gemma(folder):
 
 
 COMMON = [byte_level, nfc, metaspace, older_llama_2]
-EVERY = [*COMMON, digits_apart, patterns_with_gaps, metaspace_by_word, gemma]
+EVERY = [*COMMON, digits_apart, patterns_with_gaps, mistral_with_symbols, metaspace_by_word, gemma]

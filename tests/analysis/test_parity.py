@@ -3,6 +3,8 @@ import pytest
 
 import workbench as wb
 from workbench.analysis.parity import judge
+from workbench.display.views import quality_facts
+from workbench.measure.statistics import summarize
 
 LENGTHS = {"context": 64, "prefill": 16}
 
@@ -85,3 +87,22 @@ def test_verdicts(convert, device, blamed, words):
     verdict = judge({stage: {"kl": kl} for stage, kl in stages.items()})
     assert verdict.blamed == blamed
     assert words in verdict.sentence
+
+
+def test_a_fine_tunes_perplexity_is_not_said_to_be_kept_on_too_few_windows():
+    loss = np.array([[2.0], [2.1], [2.2]])
+    stages = {"float": loss, "prepare": loss - 1, "convert": loss - 1}
+    for noise, words in ((1e-4, "Perplexity stays within 1%"), (0.05, "too few to tell")):
+        scores = stages | {"device": loss - 1 + noise * np.array([[1], [0], [-1]])}
+        assert words in judge({stage: {"nll": nll} for stage, nll in scores.items()}, is_tuned=True).sentence
+
+
+def test_a_perplexity_from_two_unlike_windows_gets_no_absurd_interval():
+    row = summarize({"nll": np.array([[4.0], [5.5]])}) | {
+        "mb": None,
+        "evaluation": "",
+        "windows": 2,
+        "window_tokens": 2,
+    }
+    assert row["perplexity_low"] == 1
+    assert quality_facts(row)["Perplexity"] == "115.58 (too few to tell)"

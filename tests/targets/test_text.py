@@ -157,7 +157,7 @@ def test_a_tokenizer_that_the_runner_cannot_have_is_refused_before_any_compute(t
     assert not list(tmp_path.glob("store/*/codes"))
 
     export = wb.Study(tmp_path / "model").add("float")[0].export("xnnpack", own_tokenizer=True)
-    assert (export.folder / "tokenizer.json").read_bytes() == (tmp_path / "model/tokenizer.json").read_bytes()
+    assert json.loads((export.folder / "tokenizer.json").read_bytes())["normalizer"] == {"type": "NFKC"}
     assert "may misread it" in str(export)
 
 

@@ -61,12 +61,36 @@ def test_plain_transformers_gives_the_convert_stages_logits(family, recipe, tmp_
     assert str(tmp_path) not in (export.folder / "README.md").read_text() + (export.folder / "config.json").read_text()
 
 
-def test_int8_activations_are_scored_in_the_type_that_a_server_uses(tmp_path):
-    study = wb.Study(tiny.save(tiny.make_model().bfloat16(), tmp_path), evaluation=wb.Text(windows=2))
-    export = study.add({"int8": wb.PRESETS["int8"].replace(**FLOAT_TABLES)})[0].export("torchao")
-    tokens, served = tiny.random_tokens(1, 20), transformers.AutoModelForCausalLM.from_pretrained(export.folder)
-    assert served.dtype == torch.bfloat16
-    assert PretrainedProgram(export.folder).feed(tokens[0].tolist(), 0).equal(served(tokens).logits[0, -1].float())
+def with_outliers(dtype):
+    """As in trained models, a few activations are far larger than the rest, and all of one sign."""
+    model = tiny.make_model(num_hidden_layers=2, hidden_size=128, intermediate_size=1024, tie_word_embeddings=False)
+    with torch.no_grad():
+        for block in model.model.layers:
+            block.mlp.gate_proj.bias[0], block.mlp.up_proj.bias[0] = 40, 40
+            block.mlp.down_proj.weight.add_(0.05)[:, 0] *= 0.01
+        model.model.layers[1].mlp.down_proj.weight[7, 0] = 0.6
+    return model.to(dtype)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize(
+    "recipe",
+    [wb.PRESETS["int8"].replace(**FLOAT_TABLES), wb.Recipe(weights=wb.Int(8), **FLOAT_TABLES), "fp8-weight-only"],
+    ids=["int8", "int8-weight-only", "fp8-weight-only"],
+)
+def test_a_16_bit_source_keeps_the_convert_stages_quality_in_the_type_that_a_server_loads(recipe, dtype, tmp_path):
+    (result,) = wb.Study(tiny.save(with_outliers(dtype), tmp_path), evaluation=wb.Text(windows=2)).add({"r": recipe})
+    export, tokens = result.export("torchao"), tiny.random_tokens(4, 64)
+    served = transformers.AutoModelForCausalLM.from_pretrained(export.folder)
+    with torch.no_grad():
+        exact, converted = (result.module(stage)(tokens) for stage in ("float", "convert"))
+        in_16_bits = with_outliers(dtype).bfloat16()(tokens).logits
+        got = served(tokens).logits
+    allowance = 0 if result.recipe.activations else (in_16_bits - exact).norm()
+    assert (got - exact).norm() < 1.05 * (converted - exact).norm() + allowance
+    assert f"--dtype {str(served.dtype).removeprefix('torch.')}" in " ".join(str(export).split())
+    if result.recipe.activations:
+        assert PretrainedProgram(export.folder).feed(tokens[0].tolist(), 0).allclose(got[0, -1], atol=1e-4)
 
 
 def test_the_device_stage_reloads_a_bf16_multimodal_source_as_text(tmp_path):

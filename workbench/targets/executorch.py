@@ -22,14 +22,14 @@ class ExecuTorch(Target):
 
     def write_tokenizer(self, checkpoint: Checkpoint, folder: Path) -> dict[str, Any]:
         described, source = super().write_tokenizer(checkpoint, folder), checkpoint.tokenizer
+        source.save_pretrained(folder)  # its class can depend on the model's config.json, which is not here
         if self.own_tokenizer:
             return described
         backend, vocabulary = getattr(source, "backend_tokenizer", None), checkpoint.architecture.vocabulary
         if backend:
-            settings = read_json(file) if (file := folder / "tokenizer_config.json").exists() else {}
-            if "fast_tokenizer_files" not in settings:
-                (folder / TOKENIZER).rename(folder / _FOR_TRANSFORMERS)
-                file.write_text(json.dumps(settings | {"fast_tokenizer_files": [_FOR_TRANSFORMERS]}, indent=2))
+            (folder / TOKENIZER).replace(folder / _FOR_TRANSFORMERS)
+            settings = read_json(file := folder / "tokenizer_config.json")
+            file.write_text(json.dumps(settings | {"fast_tokenizer_files": [_FOR_TRANSFORMERS]}, indent=2))
             rewritten = for_the_runner(backend, vocabulary, " ".join(SAMPLES))
             (folder / TOKENIZER).write_text(json.dumps(rewritten, ensure_ascii=False), encoding="utf-8")
         if fault := self.tokenizer_fault(source, folder, vocabulary):

@@ -9,6 +9,9 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
+from tokenizers import Regex
+from tokenizers.pre_tokenizers import Split
+
 Step = dict[str, Any]
 # Noncharacters, which Unicode sets aside for use inside a program.
 _START, _OPEN, _CLOSE, _CUT, _ZERO, _ONE = map(chr, range(0xFDE0, 0xFDE6))
@@ -71,7 +74,7 @@ def _found_by_the_normalizer(
     The runner normalizes the text between two added tokens with no knowledge of where it stands, and leaves added
     tokens out of its merges.
     """
-    if any(step.get("pattern") != {"String": " "} for step in splitters):  # which would cut those tokens up
+    if any(step["type"] != "Split" for step in splitters):
         return []
     added, has_prefix = spec["added_tokens"], any(step["type"] == "Prepend" for step in normalizers)
     needs_context = (metaspace and metaspace["prepend_scheme"] == "first") or any(
@@ -80,6 +83,8 @@ def _found_by_the_normalizer(
     merged = {piece for pair in spec["model"]["merges"] for piece in (*pair, "".join(pair))}
     found = [token for token in added if needs_context or token["content"] in merged]
     found = [token for token in found if token["content"] != spec["model"]["unk_token"]]  # it is looked for there
+    if any(len(_split(step, "isolated", token["content"])) > 1 for step in splitters for token in found):
+        return []  # a later step would cut those tokens up
     return sorted(found, key=lambda token: -len(token["content"]))
 
 
@@ -132,12 +137,14 @@ def _metaspace(step: Step) -> list[Step]:
     return steps + [_replace(space, _CUT + space)] * step["split"]
 
 
+def _split(step: Step, behavior: str, text: str) -> list[Any]:
+    pattern = step["pattern"].get("String") or Regex(step["pattern"]["Regex"])
+    return list(Split(pattern, behavior).pre_tokenize_str(text))
+
+
 def _keeping_the_rest(step: Step, sample: str) -> Step:
     """Make a pattern that isolates only some text, such as digits, also match what lies between."""
-    from tokenizers import Regex
-    from tokenizers.pre_tokenizers import Split
-
     pattern = step.get("pattern", {}).get("Regex")
-    if not (pattern and step["behavior"] == "Isolated" and Split(Regex(pattern), "removed").pre_tokenize_str(sample)):
+    if not (pattern and step["behavior"] == "Isolated" and _split(step, "removed", sample)):
         return step
     return step | {"pattern": {"Regex": f"{pattern}|(?:(?!{pattern})[\\s\\S])+"}}
