@@ -19,7 +19,8 @@ import pytest
 import workbench as wb
 from tests import tiny
 from workbench.api.report import write_report
-from workbench.base.store import RECORD, Store, files_in
+from workbench.base.entries import RECORD, files_in
+from workbench.base.store import Store
 
 KILLS = int(os.environ.get("WORKBENCH_TEST_KILLS", "0"))
 TEXT = wb.Text(windows=4)
@@ -144,7 +145,7 @@ def test_damaged_files_are_computed_again(llama, tmp_path, job):
     want, rng = job(llama, tmp_path), random.Random(0)
     for _ in range(2):
         shutil.rmtree(tmp_path / "saved", ignore_errors=True)
-        for file in sorted(files_in(tmp_path / "store")):
+        for file in sorted(files_in(tmp_path / "store").values()):
             is_last = file.parent.parent.name == "scores" and file.name != RECORD  # or nothing else would be read
             if (data := file.read_bytes()) and (is_last or rng.random() < 0.15):
                 flipped = data[:-3] + bytes([data[-3] ^ 1]) + data[-2:]

@@ -12,7 +12,7 @@ from typing import Any
 from workbench.analysis import regression
 from workbench.api.study import Recipes, Study, by_name, check_names
 from workbench.base.errors import UserError, describe_failure, first_line
-from workbench.base.files import MAX_SETTINGS_MB, check_size, check_writable, replace_files, user_path
+from workbench.base.files import MAX_SETTINGS_MB, check_link, check_size, check_writable, replace_files, user_path
 from workbench.base.values import Row, to_json
 from workbench.data.text import BUILTIN, TextLike, as_text
 from workbench.display.bench import Bench
@@ -143,7 +143,7 @@ def _records_file(out: Path) -> Path:
 
 
 def _check_out(out: Path, baseline: str | Path | None) -> Path:
-    check_writable(out.parent)
+    check_writable(check_link(_records_file(out)).parent)
     if baseline and out.resolve() == user_path(baseline).resolve():
         raise UserError(f"Writing to {out} would replace the baseline, even with a regression. Write to another file.")
     if out.exists():

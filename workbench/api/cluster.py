@@ -71,7 +71,8 @@ class Ray:
     ) -> list[Exception | None]:
         """Each job's error. Ray runs a job again if its worker dies, and it resumes from the store."""
         threads = self.threads or (4 if self.address else max(1, (os.cpu_count() or 1) // self.workers))
-        (marker := store.root / f"cluster-{uuid.uuid4().hex}").touch()
+        with store.writing():
+            (marker := store.root / f"cluster-{uuid.uuid4().hex}").touch()
         try:
             with self._connected(threads) as ray:
                 offers = [node["Resources"] for node in ray.nodes() if node["Alive"]]

@@ -10,7 +10,7 @@ from typing import Any
 from workbench.api.study import Study
 from workbench.api.studyfile import StudyFile
 from workbench.base.errors import UserError
-from workbench.base.files import check_writable, replace_files
+from workbench.base.files import check_link, check_writable, replace_files
 from workbench.base.values import Row, to_json
 
 FORMAT = "quant-workbench report 1"
@@ -26,7 +26,6 @@ def write_report(path: Path, out: Path, store: Path | None = None) -> Study:
     _check_out(out)
     settings = StudyFile.read(path)
     study = settings.open(store)
-    out.parent.mkdir(parents=True, exist_ok=True)
     wanted: dict[str, object] = {"export": settings.export, "tasks": settings.tasks, "diagnose": settings.diagnose}
     wanted |= {"at speed": settings.runs_quickly}
     skipped = {tag for tag, setting in wanted.items() if not setting}
@@ -52,6 +51,8 @@ def _check_out(out: Path) -> None:
     if out.suffix.lower() not in (".html", ".htm") or out.is_dir():
         raise UserError(f"A report is an HTML file, and {out} is not. Give a name such as report.html.")
     check_writable(out.parent)
+    for suffix in (out.suffix, *_BESIDE):
+        check_link(out.with_suffix(suffix))
     try:
         is_earlier_report = json.loads(out.with_suffix(".json").read_bytes())["format"] == FORMAT
     except (OSError, ValueError, KeyError, TypeError):

@@ -7,7 +7,7 @@ from pydantic import Field, InstanceOf
 
 from workbench.api.study import Study, check_names
 from workbench.base.errors import UserError
-from workbench.base.files import user_path
+from workbench.base.files import check_link, user_path
 from workbench.base.values import Value, read_toml
 from workbench.data.tasks import Task, as_task, as_tasks
 from workbench.data.text import BUILTIN, NAMED_SETS, Text
@@ -52,7 +52,7 @@ class StudyFile(Value):
 
         def located(name: Any) -> Any:
             is_name = not isinstance(name, str) or name in ("", BUILTIN, *NAMED_SETS, *PRESETS)
-            return name if is_name or not (path.parent / name).exists() else str((path.parent / name).resolve())
+            return name if is_name or not check_link(found := path.parent / name).exists() else str(found.resolve())
 
         if isinstance(recipes := fields.get("recipes"), list):
             fields["recipes"] = {str(name): name for name in recipes}

@@ -2,8 +2,9 @@
 
 import errno
 import os
+import re
 import shutil
-import tempfile
+import uuid
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -14,13 +15,26 @@ from workbench.base.errors import UserError
 
 Stamp = tuple[int, int] | None
 STAGING = ".workbench-partial-"
+_STAGING_NAME = re.compile(rf"{re.escape(STAGING)}(\d{{1,9}})-[0-9a-f]{{32}}")  # with its process's id
 MAX_DATA_MB, MAX_SETTINGS_MB = 2000, 200  # text and tasks; JSON, TOML and logs
 _NO_ROOM = [os.strerror(code) for code in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)]
 
 
 def user_path(name: str | Path) -> Path:
     """As in a shell, "~models" stays as it is if there is no such user. pathlib would raise an error."""
-    return Path(os.path.expanduser(name))  # noqa: PTH111
+    return check_link(Path(os.path.expanduser(name)))  # noqa: PTH111
+
+
+def check_link(path: Path) -> Path:
+    """Refuse a path that is a broken link, or leads through one. It would pass for a name that is free or misspelt."""
+    for link in filter(os.path.islink, (path, *path.parents)):
+        try:
+            link.stat()
+        except OSError as error:
+            causes = {errno.ENOENT: "does not exist", errno.ELOOP: "leads round in a loop"}
+            cause = causes.get(error.errno or 0, f"cannot be reached ({error.strerror})")
+            raise UserError(f"{link} is a link to {link.readlink()}, which {cause}. Mend or remove the link.") from None
+    return path
 
 
 def stamp(path: Path) -> Stamp:
@@ -32,7 +46,7 @@ def stamp(path: Path) -> Stamp:
 
 
 def check_size(path: Path, limit_mb: int) -> Path:
-    if (size := (stamp(path) or (0, 0))[0] / 1e6) > limit_mb:
+    if (size := (stamp(check_link(path)) or (0, 0))[0] / 1e6) > limit_mb:
         raise UserError(f"{path} has {size:,.0f} MB, and the limit for such a file is {limit_mb:,}. Use a part of it.")
     return path
 
@@ -63,15 +77,20 @@ def staging(folder: Path) -> Iterator[Path]:
     """A scratch folder from which files can be renamed into `folder`. Those of killed processes are removed."""
     with naming_a_full_disk(folder):
         folder.mkdir(parents=True, exist_ok=True)
-        for left in folder.glob(f"{STAGING}[0-9]*-*"):
-            if not psutil.pid_exists(int(left.name.removeprefix(STAGING).partition("-")[0])):
+        for left in folder.iterdir():
+            if (named := _STAGING_NAME.fullmatch(left.name)) and not psutil.pid_exists(int(named[1])):
                 shutil.rmtree(left, ignore_errors=True)
-        with tempfile.TemporaryDirectory(dir=folder, prefix=f"{STAGING}{os.getpid()}-") as scratch:
-            yield Path(scratch)
+        scratch = folder / f"{STAGING}{os.getpid()}-{uuid.uuid4().hex}"
+        try:
+            scratch.mkdir()
+            yield scratch
+        finally:
+            shutil.rmtree(scratch, ignore_errors=True)
 
 
 def replace_files(texts: Mapping[Path, str]) -> None:
     """All are written before any is replaced, so that a full disk leaves the earlier ones as they were."""
+    texts = {check_link(path).resolve(): text for path, text in texts.items()}  # a user's link stays a link
     with ExitStack() as stack:
         staged = {path: stack.enter_context(staging(path.parent)) / path.name for path in texts}
         for path, text in texts.items():
@@ -82,7 +101,7 @@ def replace_files(texts: Mapping[Path, str]) -> None:
 
 def check_writable(folder: Path) -> None:
     """Before the work whose result is to go there. The folder need not exist yet."""
-    existing = next(path for path in (folder, *folder.absolute().parents) if path.exists())
+    existing = next(filter(os.path.exists, (check_link(folder), *folder.absolute().parents)))
     if not existing.is_dir():
         raise UserError(f"{existing} is a file. Name a folder there.")
     if not os.access(existing, os.W_OK):
@@ -90,7 +109,7 @@ def check_writable(folder: Path) -> None:
 
 
 def check_new_folder(folder: Path) -> None:
-    check_writable(folder.parent)
+    check_writable(check_link(folder).parent)
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise UserError(f"{folder} already exists. Choose a new or empty folder.")
 

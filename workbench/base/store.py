@@ -3,40 +3,44 @@
 An entry is the folder `v1/KIND/KEY`. Its record has a checksum for each file, and the model and recipe that it is for.
 """
 
+import errno
 import hashlib
 import json
 import os
-import shutil
-import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from copy import copy
-from functools import lru_cache
 from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
-import xxhash
 from filelock import FileLock
 from platformdirs import user_cache_path
 from safetensors.numpy import load_file, save_file
 
+from workbench.base import entries
 from workbench.base.errors import UserError
-from workbench.base.files import Stamp, naming_a_full_disk, stamp, user_path
+from workbench.base.files import Stamp, check_link, naming_a_full_disk, stamp, user_path
 from workbench.base.keys import check_code_is_unchanged, digest
 
-FORMAT, RECORD = "v1", ".entry.json"
+FORMAT = "v1"
 Arrays = dict[str, np.ndarray]
 
 
+class ReadOnlyStore(UserError):
+    """What it holds can still be read."""
+
+
 class Store:
-    def __init__(self, root: str | Path | None = None) -> None:
+    def __init__(self, root: str | Path | None = None, *, create: bool = True) -> None:
         root = root or os.environ.get("WORKBENCH_STORE") or user_cache_path("quant-workbench")
         self.root = user_path(root).resolve()
         self._labels: dict[str, str] = {}
         self._inputs: dict[Path, Stamp] = {}
+        check_link(self.root / FORMAT)
         try:
-            (self.root / FORMAT).mkdir(parents=True, exist_ok=True)
+            if create:
+                (self.root / FORMAT).mkdir(parents=True, exist_ok=True)
         except OSError as error:
             raise UserError(f"Cannot keep a store at {self.root}: {error.strerror}. Choose another folder.") from None
 
@@ -57,47 +61,61 @@ class Store:
     def has(self, kind: str, key: str) -> bool:
         """A damaged entry counts as missing. Asking counts as a use."""
         self.check_inputs()
-        if not is_whole(entry := self.path(kind, key)):
+        if not entries.is_whole(entry := self.path(kind, key)):
             return False
         with suppress(OSError):  # another user's, or a read-only store
             os.utime(entry)
         return True
 
     @contextmanager
+    def writing(self) -> Iterator[None]:
+        """Turns the system's refusal to write here into a message with the remedy."""
+        try:
+            with naming_a_full_disk(self.root):
+                yield
+        except OSError as error:
+            is_here = Path(str(error.filename)).is_relative_to(self.root)
+            if not (is_here and error.errno in (errno.EACCES, errno.EPERM, errno.EROFS)):
+                raise
+            raise ReadOnlyStore(
+                f"The store at {self.root} is read-only ({error.strerror}), and this needs to write to it. "
+                "Make it writable, or name another with --store, store= or WORKBENCH_STORE."
+            ) from None
+
+    @contextmanager
     def locked(self, kind: str, key: str, timeout: float = -1) -> Iterator[None]:
-        with naming_a_full_disk(self.root), FileLock(self.path(kind, f"{key}.lock"), timeout):
+        check_link(lock := entries.lock_of(self.path(kind, key)))
+        with self.writing(), FileLock(lock, timeout):
             yield
 
     def folder(self, kind: str, key: str, write: Callable[[Path], object], *, again: bool = False) -> Path:
         """The entry's folder. If it is missing, `write` fills an empty folder, which then takes its place."""
-        entry, partial = self.path(kind, key), self.path(kind, f"{key}.partial")
+        entry, unfinished = self.path(kind, key), self.path(kind, key + entries.UNFINISHED)
         if not again and self.has(kind, key):
             return entry
         with self.locked(kind, key):
-            if not (is_there := self.has(kind, key)):
+            if not self.has(kind, key):
                 self.discard(kind, key)
             elif not again:
                 return entry
+            if entry.is_symlink() or entry.is_file():
+                raise UserError(f"The store did not write {entry}, and needs that name for a result. Move it away.")
             check_code_is_unchanged()
-            shutil.rmtree(partial, ignore_errors=True)  # left by a process that was killed
-            partial.mkdir()
+            entries.remove(unfinished)  # left by a process that was killed
             try:
-                write(partial)
+                unfinished.mkdir()
+                write(unfinished)
                 self.check_inputs()
-                files = {file.relative_to(partial).as_posix(): _checksum(file) for file in files_in(partial)}
-                (partial / RECORD).write_text(json.dumps(self._labels | {"files": files}))
-                if is_there:  # file by file, so that a reader never finds it missing
-                    for name in (*files, RECORD):
-                        (partial / name).replace(entry / name)
-                else:
-                    partial.rename(entry)
+                entries.write_record(unfinished, self._labels)
+                entries.move_into_place(unfinished, entry)
             finally:
-                shutil.rmtree(partial, ignore_errors=True)
+                entries.remove(unfinished)
         return entry
 
     def discard(self, kind: str, key: str) -> None:
         """It needs no lock, since an entry stops being whole with its first file."""
-        shutil.rmtree(self.path(kind, key), ignore_errors=True)
+        with suppress(OSError):  # a read-only store keeps it
+            entries.remove(self.path(kind, key))
 
     def json(self, kind: str, key: str, compute: Callable[[], Any], *, again: bool = False) -> Any:
         def write(folder: Path) -> None:
@@ -119,42 +137,7 @@ class Store:
             with path.open("rb") as file:
                 return hashlib.file_digest(file, "sha256").hexdigest()
 
-        identity = _identity(path)
-        return str(self.json("hashes", digest(str(path.resolve()), identity), read)) if identity else read()
-
-
-def files_in(folder: Path) -> list[Path]:
-    """Without following links, which lead out of the store."""
-    return [file for root, _, names in os.walk(folder) for name in names if (file := Path(root, name)).is_file()]
-
-
-def read_record(entry: Path) -> dict[str, Any]:
-    try:
-        return dict(json.loads((entry / RECORD).read_bytes()))
-    except (OSError, ValueError, TypeError):
-        return {}
-
-
-def is_whole(entry: Path) -> bool:
-    try:
-        return all(_checksum(entry / name) == wanted for name, wanted in read_record(entry)["files"].items())
-    except (OSError, ValueError, KeyError):
-        return False
-
-
-def _identity(path: Path) -> tuple[int, ...] | None:
-    """None where it is no guide: timestamps are coarse, so a file written just now could change under the same one."""
-    stat = path.stat()
-    is_settled = stat.st_size >= 2**20 and time.time() - stat.st_ctime > 2
-    return (stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) if is_settled else None
-
-
-def _checksum(path: Path) -> str:
-    """Each process reads a large file once."""
-    return _read_checksum(path, _identity(path) or object())
-
-
-@lru_cache(2**14)
-def _read_checksum(path: Path, identity: object) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, xxhash.xxh3_64).hexdigest()
+        if identity := entries.file_identity(path):
+            with suppress(ReadOnlyStore):
+                return str(self.json("hashes", digest(str(path.resolve()), identity), read))
+        return read()

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from safetensors import SafetensorError, safe_open
 
 from workbench.base.errors import UserError, first_line
-from workbench.base.files import Stamp, naming_a_full_disk, stamp, user_path
+from workbench.base.files import Stamp, check_link, naming_a_full_disk, stamp, user_path
 from workbench.base.keys import digest, version_of
 from workbench.base.store import Store
 from workbench.base.values import read_json
@@ -52,6 +52,8 @@ class Checkpoint:
         self.name = str(source)
         local = user_path(source)
         self.folder = local.resolve() if local.is_dir() else _download(self.name, CONFIG)
+        for name in (CONFIG, _GENERATION, _INDEX, "model.safetensors", *TOKENIZER_FILES):
+            check_link(self.folder / name)  # or an optional file would count as absent
         self.label = self.folder.name if local.is_dir() else self.name  # reports travel, so they hold no paths
         store = store.serving(model=self.label)
         if local.is_dir() and any(local.glob("consolidated.*.pth")) and not any(local.glob("model*.safetensors")):

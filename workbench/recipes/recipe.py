@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal, NamedTuple
 from pydantic import BeforeValidator, Field, PlainSerializer, ValidationInfo, field_validator
 
 from workbench.base.errors import UserError, unknown
-from workbench.base.files import check_writable, replace_files, user_path
+from workbench.base.files import check_link, check_writable, replace_files, user_path
 from workbench.base.values import Value, read_toml
 from workbench.recipes.formats import FP8, Activations, Format, FormatOrFloat, Int, Static, parse_format, spell_format
 from workbench.recipes.functions import OFFERED, Function
@@ -167,7 +167,9 @@ class Recipe(Value):
 
     def beside(self, file: Path) -> "Recipe":
         """Relative paths start from the folder of the file that holds the recipe."""
-        return self.with_paths(lambda name: str(path.resolve()) if (path := file.parent / name).exists() else name)
+        return self.with_paths(
+            lambda name: str(path.resolve()) if (path := check_link(file.parent / name)).exists() else name
+        )
 
     def __str__(self) -> str:
         if self.checkpoint:
