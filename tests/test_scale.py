@@ -4,6 +4,7 @@ import os
 import signal
 import subprocess
 import sys
+from contextlib import suppress
 from types import SimpleNamespace
 
 import psutil
@@ -51,15 +52,15 @@ def test_what_cannot_fit_is_refused_first(llama, tmp_path, monkeypatch, name, sm
 
 def test_a_sweep_on_ray_equals_the_serial_one_though_a_worker_is_killed(llama, tmp_path):
     pytest.importorskip("ray")
-    driver, died, listening = os.getpid(), str(tmp_path / "died"), str(tmp_path / "listening")
+    driver, listening = os.getpid(), tmp_path / "listening"
 
     def dies_once(weight, name):
-        if os.getpid() != driver and name.endswith("layers.1.mlp.up_proj") and not os.path.exists(died):  # noqa: PTH110
-            ours = [each.net_connections() for each in psutil.Process(driver).children(recursive=True)]
-            addresses = {each.laddr.ip for found in ours for each in found if each.status == "LISTEN"}
-            with open(listening, "w") as file, open(died, "w"):  # noqa: PTH123
-                file.write(" ".join(addresses))
-            os.kill(os.getpid(), signal.SIGKILL)
+        if os.getpid() != driver and name.endswith("layers.1.mlp.up_proj"):
+            with suppress(FileExistsError), listening.open("x") as file:
+                ours = [each.net_connections() for each in psutil.Process(driver).children(recursive=True)]
+                print(*{each.laddr.ip for found in ours for each in found if each.status == "LISTEN"}, file=file)
+                file.flush()
+                os.kill(os.getpid(), signal.SIGKILL)
         return weight
 
     base = wb.PRESETS["int4-gptq"].replace(rounding=wb.GPTQ(windows=4), transform=dies_once)
@@ -69,7 +70,7 @@ def test_a_sweep_on_ray_equals_the_serial_one_though_a_worker_is_killed(llama, t
     assert (
         wb.Study(llama, evaluation=text, store=tmp_path / "ray", cluster=cluster).sweep(base, grid).rows == serial.rows
     )
-    assert set((tmp_path / "listening").read_text().split()) <= {"127.0.0.1", "::ffff:127.0.0.1", "::1"}
+    assert set() < set(listening.read_text().split()) <= {"127.0.0.1", "::ffff:127.0.0.1", "::1"}
 
 
 def test_two_processes_train_as_one_does(llama, tmp_path):

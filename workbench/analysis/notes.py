@@ -26,6 +26,11 @@ def of_plan(plan: Plan) -> list[str]:
     return notes
 
 
+def of_moved_codes(count: int) -> list[str]:
+    moved = f"{count:,} of the rounding function's codes are not in the format, and became the nearest that are."
+    return [moved] if count else []
+
+
 def of_training(what: str, history: dict[str, Any]) -> str:
     rows, best, unit = history["rows"], history["best_step"], history["unit"]
     what += f", {history['caveat']}" if history.get("caveat") else ""

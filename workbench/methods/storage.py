@@ -1,5 +1,6 @@
 """Codes and other tensors in the store."""
 
+import json
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
@@ -15,7 +16,7 @@ from workbench.model.architecture import part_of
 from workbench.model.plan import Plan
 from workbench.recipes.recipe import EMBEDDING, HEAD
 
-_TENSORS = "tensors.safetensors"
+_TENSORS, _MOVED = "tensors.safetensors", "moved.json"
 
 
 def save_tensors(tensors: Mapping[str, Tensor], folder: Path) -> None:
@@ -48,13 +49,20 @@ class StoredCodes:
     def is_whole(self) -> bool:
         return all(map(self.has, self.plan.architecture.parts))
 
-    def save(self, part: str, compute: Callable[[], dict[str, Codes]]) -> None:
+    def count_moved(self) -> int:
+        """How many codes of a user's function were not ones that the format has."""
+        files = (self.folder(block) / _MOVED for block in self.plan.architecture.blocks)
+        return sum(sum(json.loads(file.read_text()).values()) for file in files if file.exists())
+
+    def save(self, part: str, compute: Callable[[], dict[str, Codes]], moved: Mapping[str, int] | None = None) -> None:
         def write(folder: Path) -> None:
             tensors: dict[str, Tensor] = {}
             for layer, codes in compute().items():
                 fields = {"values": codes.values, "scales": codes.scales, "zeros": codes.zeros, **codes.nested}
                 tensors |= {f"{layer}.{field}": tensor for field, tensor in fields.items() if tensor is not None}
             save_tensors(tensors, folder)
+            if moved:
+                (folder / _MOVED).write_text(json.dumps(moved))
 
         self.store.folder(*self.entry(part), write)
 

@@ -8,6 +8,7 @@ import io
 import pickle
 import sys
 import sysconfig
+import threading
 from collections.abc import Callable
 from importlib import metadata
 from importlib.util import find_spec
@@ -22,13 +23,14 @@ from workbench.base.values import Seed, Value
 
 OFFERED = {"rounding": ("scales", "format", "name", "hessian"), "transform": ("name",)}  # as parameters
 _CACHED: Any = type(functools.cache(print))
+_CAPTURING = threading.RLock()  # cloudpickle has one list, for all threads, of the modules that it copies
 SNAPSHOTS: dict[str, bytes] = {}  # by fingerprint. They stay in memory: no file ever holds code.
 
 
 class Function(Value):
     """A function as it is now, with the variables and helpers that it uses. Later changes to them do not reach it.
 
-    `asks_for` are its parameters after the first. `seed` starts torch's random numbers.
+    `asks_for` are its parameters after the first. `seed` starts the random numbers of torch, numpy and Python.
     """
 
     method: Literal["function"] = "function"
@@ -38,7 +40,9 @@ class Function(Value):
     seed: Seed = 0
 
     def __init__(self, function: Callable[..., Any] | None = None, /, **fields: Any) -> None:
-        super().__init__(**({} if function is None else _capture(function)) | fields)
+        with _CAPTURING:
+            captured = {} if function is None else _capture(function)
+        super().__init__(**captured | fields)
 
     @property
     def snapshot(self) -> bytes | None:
@@ -80,11 +84,16 @@ def _is_asked(parameter: inspect.Parameter) -> bool:
     return parameter.name in OFFERED["rounding"] and isinstance(default, str | None) and not default
 
 
+def is_installed(file: str) -> bool:
+    """Whether a file belongs to Python or to an installed library."""
+    path = Path(file)
+    in_packages = {"site-packages", "dist-packages"} & set(path.parts)
+    return bool(in_packages) or file.startswith("<frozen") or path.is_relative_to(sysconfig.get_path("stdlib"))
+
+
 def _is_users(package: str, file: str | None) -> bool:
     """An installed library counts by its version, and the user's own module by its code."""
-    path = Path(file or "")
-    is_installed = {"site-packages", "dist-packages"} & set(path.parts) or package in ("workbench", "torch")
-    return path.is_absolute() and not (is_installed or path.is_relative_to(sysconfig.get_path("stdlib")))
+    return Path(file or "").is_absolute() and not (is_installed(str(file)) or package in ("workbench", "torch"))
 
 
 class _Copier(cloudpickle.Pickler):  # type: ignore[misc]

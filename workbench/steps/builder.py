@@ -180,6 +180,12 @@ class Builder(Basis):
         elif jobs:
             round_without_data(self.basis(), jobs[self], description)
 
+    def moved_codes(self) -> int:
+        """How many codes of the user's rounding function were not ones that the format has."""
+        if not isinstance(self.recipe.rounding, Function):
+            return 0
+        return int(self.store.json("moved codes", self._rounded_key(), lambda: self.rounded().count_moved()))
+
     def _backbone_key(self) -> str:
         adapter = self.recipe.adapter
         if isinstance(adapter, QLoRA) and adapter.qat_steps:
