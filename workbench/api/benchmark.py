@@ -11,6 +11,7 @@ from typing import Any
 
 from workbench.analysis import regression
 from workbench.api.study import Recipes, Study, by_name, check_names
+from workbench.base.arguments import checked
 from workbench.base.errors import UserError, describe_failure, first_line
 from workbench.base.files import MAX_SETTINGS_MB, check_link, check_size, check_writable, replace_files, user_path
 from workbench.base.values import Row, to_json
@@ -36,6 +37,7 @@ _RECORDED = {  # by the names that ExecuTorch's own benchmarks use, where they h
 }
 
 
+@checked
 def bench(
     models: Iterable[str | Path] | str | Path,
     recipes: Recipes,

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
+from workbench.base.arguments import checked
 from workbench.base.errors import UserError, WorkbenchError, describe_failure, first_line
 from workbench.base.keys import version_of
 from workbench.base.progress import TEXT_ONLY, track
@@ -24,6 +25,7 @@ _PRIVATE = {
 }
 
 
+@checked
 @dataclass(frozen=True)
 class Ray:
     """`address` is an existing cluster's, or "auto". Without one, a local cluster of `workers` lasts for each call.

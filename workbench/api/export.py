@@ -5,6 +5,7 @@ from copy import copy
 from pathlib import Path
 from typing import Any
 
+from workbench.base.arguments import checked
 from workbench.base.errors import UserError
 from workbench.base.files import user_path
 from workbench.base.keys import digest, version_of
@@ -20,6 +21,7 @@ from workbench.runtimes.profile import profile
 from workbench.targets.folder import check_whole, model_files, read_manifest
 
 
+@checked
 class Export(View):
     """A folder that `Result.export` wrote. It opens without its study or its source model."""
 

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from filelock import Timeout
 
+from workbench.base.arguments import checked
 from workbench.base.entries import UNFINISHED, lock_of, own_files, read_record, remove
 from workbench.base.errors import UserError, unknown
 from workbench.base.files import stamp
@@ -47,6 +48,7 @@ class Contents(Rows):
         return [Lead(self.summary), Table(table, left=2)] if table else [Lead(self.summary)]
 
 
+@checked
 def list_store(store: str | Path | None = None) -> Contents:
     """A row for each model and recipe. What several recipes share counts under the first that needed it."""
     if not (entries := _entries(opened := Store(store, create=False))):
@@ -54,6 +56,7 @@ def list_store(store: str | Path | None = None) -> Contents:
     return Contents(_rows(entries), f"The store at {opened.root} holds {_megabytes(entries):,.1f} MB.")
 
 
+@checked
 def prune_store(
     store: str | Path | None = None,
     *,

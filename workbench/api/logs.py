@@ -2,15 +2,17 @@
 
 from pathlib import Path
 
+from workbench.base.arguments import checked
 from workbench.base.errors import UserError
 from workbench.base.files import MAX_SETTINGS_MB, check_size, user_path
 from workbench.display.logs import Logs
 from workbench.runtimes.logs import parse_log
 
 
+@checked
 def read_logs(*logs: str | Path) -> Logs:
     """Each log is a file, or the text itself. With two or more, the last is set against the first."""
-    if not logs or not all(isinstance(log, str | Path) for log in logs):
+    if not logs:
         raise UserError("Give each log as an argument of its own: a file's name, or the runner's output as text.")
     rows, names = [], [Path(log).name for log in logs]
     for number, (log, name) in enumerate(zip(logs, names, strict=True), 1):

@@ -12,6 +12,7 @@ from workbench.analysis.accuracy import Entry, tabulate
 from workbench.analysis.mixing import describe_choice
 from workbench.analysis.parity import judge, stage_changes
 from workbench.api.export import Export
+from workbench.base.arguments import checked
 from workbench.base.errors import NativeError, UserError, unknown
 from workbench.base.files import check_new_folder, user_path
 from workbench.base.store import Arrays
@@ -44,6 +45,7 @@ if TYPE_CHECKING:
     from torch import nn
 
 
+@checked
 @dataclass(frozen=True, repr=False)
 class Result(View):
     _model: Builder
@@ -105,6 +107,7 @@ class Result(View):
         if isinstance(self._model, SavedBuilder):
             return list(self._model.record["notes"])
         found = notes.of_plan(self.plan) + [notes.of_training(*run) for run in self._model.histories().items()]
+        found += notes.of_moved_codes(self._model.moved_codes())
         if isinstance(self.recipe.adapter, QLoRA) and self.recipe.adapter.data:
             found.append(self._pipeline.texts.examples(self.recipe.adapter)["note"])
         if self.recipe.adapter and self.plan.merges and not self.plan.static:  # which cannot run them apart

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from workbench.api.export import Export
+from workbench.base.arguments import checked
 from workbench.base.errors import UserError, WorkbenchError, unknown
 from workbench.base.files import user_path
 from workbench.base.progress import track
@@ -28,6 +29,7 @@ def _listed(files: Files) -> list[str | Path]:
     return [files] if isinstance(files, str | Path) else list(files)
 
 
+@checked
 class ServingPlan:
     """Creating one checks the settings. `timeout` is how long a server may take to start, or stay silent."""
 
@@ -123,11 +125,13 @@ def _measured(points: list[Row], measure: Callable[[], Any]) -> Iterator[Row]:
             yield point | {"status": "ok", "detail": None} | found
 
 
+@checked
 def serve_bench(models: Mapping[str, Source] | None = None, **settings: Any) -> Serving:
     """Time exports, folders or hub models, by name. Without `models`, each test runs the one that its file names."""
     return ServingPlan(**settings).run(models)
 
 
+@checked
 def read_vllm(files: Files) -> Serving:
     """The result files of `vllm bench latency`, `throughput` and `serve`."""
     rows = []

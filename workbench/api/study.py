@@ -13,6 +13,7 @@ from workbench.analysis.sweep import grid, spell, summarize_seeds
 from workbench.api.cluster import Ray
 from workbench.api.result import Result
 from workbench.api.servers import ServingPlan
+from workbench.base.arguments import checked
 from workbench.base.errors import UserError, describe_failure, unknown
 from workbench.base.files import user_path
 from workbench.base.store import Store
@@ -34,7 +35,7 @@ from workbench.steps.provenance import provenance
 from workbench.steps.saved import read_record
 from workbench.targets import find_target
 
-Recipes = Mapping[str, RecipeLike] | Iterable[str | Path] | str | Path
+Recipes = Mapping[str, RecipeLike] | Iterable[str | Path | Recipe] | str | Path | Recipe
 
 
 def check_names(recipes: Iterable[RecipeLike], target: str | None) -> None:
@@ -54,6 +55,7 @@ def by_name(recipes: Recipes) -> dict[str, RecipeLike]:
     return {str(each): each for each in listed}
 
 
+@checked
 class Study(View):
     """`model` is a hub id or a folder. `calibration` and `evaluation` are names, hub data sets, files or `Text`s."""
 

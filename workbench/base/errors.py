@@ -24,7 +24,8 @@ def unknown(kind: str, name: str, choices: Iterable[str]) -> UserError:
     choices = list(choices)
     close = difflib.get_close_matches(name.lower(), choices, n=1)
     hint = f" Did you mean {close[0]!r}?" if close else ""
-    return UserError(f"Unknown {kind} {name!r}.{hint} Choose from: {', '.join(choices)}.")
+    listing = f"Choose from: {', '.join(choices)}." if choices else "There are none."
+    return UserError(f"Unknown {kind} {name!r}.{hint} {listing}")
 
 
 def first_line(error: BaseException) -> str:

@@ -7,6 +7,7 @@ from typing import Annotated, Any, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
+from workbench.base.arguments import checked, checking
 from workbench.base.errors import UserError, first_line, unknown
 from workbench.base.files import MAX_SETTINGS_MB, check_size
 
@@ -14,8 +15,13 @@ Row = dict[str, Any]
 Seed = Annotated[int, Field(ge=0, lt=2**32)]
 
 
+@checked
 class Value(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid")
+
+    @classmethod
+    def __pydantic_init_subclass__(cls, **options: Any) -> None:
+        cls.__init__ = checking(cls.__init__)  # type: ignore[method-assign]
 
     def __init__(self, /, **fields: Any) -> None:
         kind = type(self)
@@ -27,6 +33,9 @@ class Value(BaseModel):
             problem = error.errors()[0]
             got = "" if problem["type"] == "missing" else f", not {problem['input']!r}"
             raise UserError(f"{kind.__name__} option {problem['loc'][0]!r}: {problem['msg']}{got}.") from None
+        for name, value in fields.items():
+            if isinstance(value, bool) and type(getattr(self, name)) in (int, float):  # pydantic reads True as 1
+                raise UserError(f"{kind.__name__} option {name!r}: Input should be a number, not {value}.")
 
     def replace(self, **changes: Any) -> Self:
         """A copy with some fields changed, validated again."""

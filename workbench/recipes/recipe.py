@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal, NamedTuple
 
 from pydantic import BeforeValidator, Field, PlainSerializer, ValidationInfo, field_validator
 
+from workbench.base.arguments import checked
 from workbench.base.errors import UserError, unknown
 from workbench.base.files import check_link, check_writable, replace_files, user_path
 from workbench.base.values import Value, read_toml
@@ -54,6 +55,7 @@ GPU_SCHEMES = {Scheme(each, activations) for each in (FP8(), Int(8)) for activat
 GPU_SCHEMES |= {Scheme(Int(4, group)) for group in (128, 256)}
 
 
+@checked
 class Recipe(Value):
     """How to quantize a model. `Recipe()` leaves it in float.
 

@@ -13,6 +13,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import IO
 
+from workbench.base.arguments import checked
 from workbench.base.errors import NativeError, UserError, WorkbenchError
 from workbench.base.files import user_path
 from workbench.base.progress import track
@@ -21,6 +22,7 @@ HOME = "/data/local/tmp/quant-workbench"
 _QUICK_SECONDS = 30
 
 
+@checked
 @dataclass(frozen=True)
 class Phone:
     """`runners` is a folder with ExecuTorch's runners, built for Android, and any libraries that they load.
