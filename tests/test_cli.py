@@ -11,6 +11,7 @@ from pathlib import Path
 import nbformat
 import pytest
 
+import workbench as wb
 from tests import task_files
 from workbench.api.studyfile import StudyFile
 
@@ -45,6 +46,10 @@ def test_export_parity_and_profile(llama, tmp_path):
     assert stages[3]["mb"] == exported["mb"]
     (speed,) = rows("profile", *job, *LENGTHS)
     assert min(speed["prefill_tok_s"], speed["decode_tok_s"]) > 0
+
+
+def test_version():
+    assert run("--version").stdout == f"workbench {wb.__version__}\n"
 
 
 def test_check(llama):

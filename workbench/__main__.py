@@ -1,3 +1,12 @@
-from workbench.cli import main
+from workbench.base.interrupts import stopping_on_interrupt
 
-main()
+
+def main() -> None:
+    with stopping_on_interrupt():  # already for the imports, which are most of a short command's time
+        from workbench import cli
+
+        cli.main()
+
+
+if __name__ == "__main__":
+    main()

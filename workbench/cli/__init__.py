@@ -7,7 +7,9 @@ from typing import Annotated, Any
 
 import typer
 
+from workbench.base import __version__
 from workbench.base.errors import UserError, WorkbenchError
+from workbench.base.interrupts import stopping_on_interrupt
 from workbench.cli.shared import (
     Calibration,
     Context,
@@ -37,7 +39,6 @@ from workbench.cli.shared import (
 )
 
 app = typer.Typer(
-    help="Quantize a language model, compare the recipes, and export and check the winner.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
@@ -345,9 +346,23 @@ def prune(
     show(removed, removed.rows, as_json)
 
 
+def _print_version(is_asked: bool) -> None:
+    if is_asked:
+        print(f"workbench {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _before_any_command(
+    version: Annotated[bool, typer.Option("--version", help="Print the version.", callback=_print_version)] = False,
+) -> None:
+    """Quantize a language model, compare the recipes, and export and check the winner."""
+
+
 def main() -> None:
     try:
-        app()
+        with stopping_on_interrupt():
+            app()
     except (WorkbenchError, OSError) as error:
         print(f"Error: {error}", file=sys.stderr)
         sys.exit(2 if isinstance(error, UserError) else 1)

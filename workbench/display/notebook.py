@@ -1,8 +1,10 @@
 """Execute a parameterised notebook, and render one as a page that needs nothing else."""
 
 import os
+import signal
 import sys
 from collections.abc import Set
+from concurrent.futures import ThreadPoolExecutor, wait
 from html import escape
 from pathlib import Path
 from typing import Any
@@ -51,21 +53,42 @@ class _ThisPython(AsyncKernelManager):
         await super().start_kernel(**options | {"env": os.environ | {TEXT_ONLY: "1"}})
 
 
+def _run(source: NotebookNode, parameters: dict[str, Any] | None) -> NotebookNode:
+    """In a thread. In the main one, nbclient would take Ctrl-C for itself and report a dead kernel."""
+    managers: list[_ThisPython] = []
+
+    class Remembered(_ThisPython):
+        def __init__(self, **options: Any) -> None:
+            super().__init__(**options)
+            managers.append(self)
+
+    with ThreadPoolExecutor(1) as thread:
+        running = thread.submit(
+            papermill.execute_notebook,
+            source,
+            None,
+            parameters,
+            kernel_name="python3",
+            kernel_manager_class=Remembered,
+            extra_arguments=["--log-level=ERROR"],
+            progress_bar=False,
+            stderr_file=sys.stderr,
+        )
+        try:
+            return running.result()
+        finally:
+            while not running.done():  # we were interrupted. Between cells a kernel ignores that, so it is repeated.
+                for process in filter(None, (getattr(each.provisioner, "process", None) for each in managers)):
+                    process.send_signal(signal.SIGINT)
+                wait([running], timeout=1)
+
+
 def execute(notebook: Path, parameters: dict[str, Any] | None = None, skip: Set[str] = frozenset()) -> NotebookNode:
     """Run a notebook, without the cells tagged as in `skip`. Progress goes to our standard error, and is not kept."""
     source = nbformat.read(notebook, 4)
     source.cells = [cell for cell in source.cells if skip.isdisjoint(cell.metadata.get("tags", []))]
     try:
-        executed: NotebookNode = papermill.execute_notebook(
-            source,
-            None,
-            parameters,
-            kernel_name="python3",
-            kernel_manager_class=_ThisPython,
-            extra_arguments=["--log-level=ERROR"],
-            progress_bar=False,
-            stderr_file=sys.stderr,
-        )
+        executed = _run(source, parameters)
     except papermill.PapermillExecutionError as error:
         if error.ename not in ("UserError", "NativeError"):
             raise

@@ -19,8 +19,11 @@ def send(
     port: int, bodies: Sequence[dict[str, Any]], rate: float, timeout: float, concurrency: int = 0
 ) -> tuple[list[Timing], float]:
     """Each request's times, and the seconds for all. `timeout` is the longest that the server may stay silent."""
-    with ThreadPoolExecutor(1) as thread:  # a notebook's own thread already has an event loop
+    thread = ThreadPoolExecutor(1)  # a notebook's own thread already has an event loop
+    try:
         return thread.submit(asyncio.run, _send(port, bodies, rate, timeout, concurrency)).result()
+    finally:
+        thread.shutdown(wait=False)  # after Ctrl-C, the requests end when the server is stopped
 
 
 async def _send(
