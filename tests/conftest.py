@@ -6,11 +6,11 @@ import os
 os.environ.update(OMP_NUM_THREADS="1", MKL_NUM_THREADS="1")
 
 import pytest
-import torch
 from hypothesis import settings
 
 import workbench as wb
 from tests import tiny
+from tests.stand_ins import phone, vllm  # noqa: F401
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
@@ -26,12 +26,6 @@ def shared_store(tmp_path_factory):
     base = tmp_path_factory.getbasetemp()
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("WORKBENCH_STORE", str((base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "store"))
-        yield
-
-
-@pytest.fixture(autouse=True)
-def no_gradients():
-    with torch.no_grad():
         yield
 
 

@@ -2,10 +2,9 @@
 
 import json
 import math
-import os
-import shlex
 import subprocess
 import sys
+from pathlib import Path
 
 import psutil
 import pytest
@@ -33,49 +32,7 @@ DEFINITIONS = [
         "client_parameters": {"model": "o/a", "dataset_name": "random", "num_prompts": 9},
     },
 ]
-SERVER = """
-import http.server, json, os, sys, time
-fault = sys.argv[1]
-class Handler(http.server.BaseHTTPRequestHandler):
-    def do_GET(self):
-        self.send_response(503 if fault == "never ready" else 200)
-        self.end_headers()
-    def do_POST(self):
-        self.rfile.read(int(self.headers["Content-Length"]))
-        if fault == "dies":
-            print("CUDA out of memory", flush=True)
-            os._exit(9)
-        self.send_response(500 if fault == "500" else 200)
-        self.end_headers()
-        events = {"error": [{"error": "engine dead"}], "short": [{}]}.get(fault, [{}] * 3)
-        time.sleep(60 if fault == "hangs" else 0.2)
-        for event in events:
-            self.wfile.write(f"data: {json.dumps(event)}\\n\\n".encode())
-            time.sleep(0.1)
-        if fault == "none":
-            self.wfile.write(b'data: {"usage": {"prompt_tokens": 8, "completion_tokens": 4}}\\n\\n')
-http.server.ThreadingHTTPServer((sys.argv[-3], int(sys.argv[-1])), Handler).serve_forever()
-"""
-VLLM = """
-import json, sys
-words = sys.argv[1:]
-open(__file__ + ".calls", "a").write(json.dumps(words) + "\\n")
-flags = dict(word[2:].partition("=")[::2] for word in words if word.startswith("--"))
-if words[0] == "serve":
-    sys.argv[1] = "none"
-    exec(open(__file__ + ".server").read())
-rate = flags.get("request-rate")
-results = {
-    "latency": {"avg_latency": 2.0, "latencies": [1.0, 2.0, 3.0], "percentiles": {}},
-    "throughput": {"requests_per_second": 3.0, "tokens_per_second": 99.0},
-    "serve": {"request_rate": rate, "num_prompts": 9, "completed": 7 if rate == "inf" else 9,
-              "errors": ["", "Bad Request"],
-              "request_throughput": 3.9, "output_throughput": 50.0, "total_token_throughput": 400.0,
-              "mean_ttft_ms": 20.0, "median_ttft_ms": 18.0, "p99_ttft_ms": 70.0, "mean_tpot_ms": 5.0},
-}
-file = flags.get("output-json") or flags["result-dir"] + "/" + flags["result-filename"]
-json.dump(results[words[1]], open(file, "w"))
-"""
+SERVER = str(Path(__file__).parent / "runtimes/stand_in/server.py")
 
 
 @pytest.fixture
@@ -85,7 +42,7 @@ def definitions(tmp_path):
 
 
 def serve_with(fault, llama, monkeypatch):
-    monkeypatch.setattr(in_transformers, "server_command", lambda *_: [sys.executable, "-S", "-c", SERVER, fault])
+    monkeypatch.setattr(in_transformers, "server_command", lambda *_: [sys.executable, "-S", SERVER, fault])
     before = set(psutil.Process().children())
     rows = wb.serve_bench({"m": llama}, **SMALL, batch_sizes=[], rates=[50, math.inf], timeout=2).rows
     assert set(psutil.Process().children()) <= before
@@ -126,24 +83,46 @@ def test_emulated_arithmetic_is_never_timed(study):
     assert "compute capability 8.9" in " ".join(str(found).split())
 
 
-def test_definitions_drive_vllm(definitions, tmp_path, monkeypatch):
-    (tmp_path / "mock").write_text(VLLM)
-    (tmp_path / "mock.server").write_text(SERVER)
-    (tmp_path / "vllm").write_text(f'#!/bin/sh\nexec {shlex.join([sys.executable, "-S", str(tmp_path / "mock")])} "$@"')
-    (tmp_path / "vllm").chmod(0o755)
-    monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
+def test_definitions_drive_vllm(definitions, vllm):
     latency, throughput, steady, burst = (found := wb.serve_bench({"ours": "my folder"}, tests=definitions)).rows
     assert (latency["latency_ms"], latency["batch_size"], throughput["total_tok_s"]) == (2000, 2, 99)
     assert (steady["ttft_p99_ms"], burst["detail"]) == (70, "2 of 9 requests failed. Bad Request")
     assert "ours failed in serving_a" in found._repr_html_()
 
-    first, second, server, client, _ = map(json.loads, (tmp_path / "mock.calls").read_text().splitlines())
-    assert first[:5] == ["bench", "latency", "--num-iters=3", "--batch-size=2", "--model=my folder"]
-    assert {"--dataset-name=sharegpt", "--dataset-path=./chats.json"} <= set(second)
-    assert server[:-1] == ["serve", "my folder", "--disable-log-stats", "--host", "127.0.0.1", "--port"]
-    assert {"--host=127.0.0.1", f"--port={server[-1]}", "--request-rate=4.0"} <= set(client)
+    first, second, server, client, _ = vllm()
+    assert first.items() >= {"command": "bench latency", "num_iters": 3, "batch_size": 2, "model": "my folder"}.items()
+    assert not {"quantization", "tokenizer"} & {*first, *server}
+    assert (second["dataset_name"], second["dataset_path"]) == ("sharegpt", "./chats.json")
+    assert (server["model_tag"], server["disable_log_stats"], server["host"]) == ("my folder", True, "127.0.0.1")
+    assert (client["host"], client["port"], client["request_rate"]) == ("127.0.0.1", server["port"], 4)
     assert wb.serve_bench(tests=definitions, only="lat*").rows[0]["model"] == "o/a"
-    assert "--quantization=torchao" in (tmp_path / "mock.calls").read_text().splitlines()[-1]
+    assert vllm()[-1]["quantization"] == "torchao"
+
+
+def test_vllm_takes_the_standard_tests_of_a_quantized_folder(vllm, tmp_path):
+    (tmp_path / "config.json").write_text('{"dtype": "float32", "quantization_config": {"quant_method": "torchao"}}')
+    rows = wb.serve_bench({"m": tmp_path}, **SMALL | {"engine": "vllm"}, batch_sizes=[2], rates=[1]).rows
+    assert [(row["status"], row["detail"]) for row in rows] == [("ok", None)] * 3
+    latency, throughput, server, client = vllm()
+    assert (latency["input_len"], throughput["random_input_len"], client["random_output_len"]) == (8, 8, 4)
+    assert [call.get("dtype") for call in (latency, throughput, server, client)] == ["float32"] * 3 + [None]
+
+
+def test_switches_lists_and_dropped_flags_reach_vllm_as_it_takes_them(vllm, tmp_path):
+    server = {"enforce_eager": False, "disable_log_stats": False, "swap_space": 16, "disable_log_requests": ""}
+    server |= {"served_model_name": ["a", "b"], "allowed_origins": ["c"]}
+    client = {"num_prompts": 9, "ignore_eos": False, "goodput": ["ttft:100", "tpot:10"]}
+    entries = [
+        {"test_name": "serving_a", "qps_list": [1], "server_parameters": server, "client_parameters": client},
+        {"test_name": "latency_a", "parameters": {"no_such_flag": 1}},
+    ]
+    (tmp_path / "tests.json").write_text(json.dumps(entries))
+    served, refused = wb.serve_bench({"m": "o/a"}, tests=tmp_path / "tests.json").rows
+    assert (served["detail"], "unrecognized arguments: --no-such-flag=1" in refused["detail"]) == (None, True)
+    server, client = vllm()
+    assert (server["enforce_eager"], server["disable_log_stats"], client["ignore_eos"]) == (False, False, False)
+    assert (server["served_model_name"], server["allowed_origins"]) == (["a", "b"], ["c"])
+    assert client["goodput"] == ["ttft:100", "tpot:10"]
 
 
 @pytest.mark.parametrize(
@@ -151,6 +130,7 @@ def test_definitions_drive_vllm(definitions, tmp_path, monkeypatch):
     [
         ({"test_name": "latency_a", "parameters": {"trust-remote": ""}}, "trust_remote"),
         (DEFINITIONS[2] | {"server_parameters": {"host": "0.0.0.0"}}, "`host`"),
+        (DEFINITIONS[2] | {"server_parameters": {"served_model_name": ["a", "--uds=b"]}}, "flag among"),
         (DEFINITIONS[2] | {"qps_list": [0]}, "qps_list"),
         ({"test_name": "startup_a", "parameters": {}}, "must start with"),
         ({"name": "latency_a"}, "test_name"),

@@ -88,7 +88,8 @@ def randomize(model, seed=0):
 
 def make_model(family="llama", seed=0, **changes):
     config = transformers.AutoConfig.for_model(family, **COMMON | FAMILIES[family] | changes)
-    return randomize(transformers.AutoModelForCausalLM.from_config(config), seed)
+    model = transformers.AutoModelForCausalLM.from_config(config)
+    return randomize(model, seed).requires_grad_(False)  # so that tests can edit its weights in place
 
 
 def save(model, folder, **options):

@@ -20,7 +20,7 @@ def test_a_sound_export_keeps_the_converted_quality(study):
 
 def overwrite_some_codes(export, result):
     layer = result.module("prepare").layers[1].mlp.down_proj
-    codes = (layer.weight.view(*layer.scales.shape[:2], -1) / layer.scales).round().flatten().numpy().astype(
+    codes = (layer.weight.view(*layer.scales.shape[:2], -1) / layer.scales).round().flatten().detach().numpy().astype(
         np.int8
     ) + 8
     packed, file = (codes[0::2] | codes[1::2] << 4).tobytes(), export.folder / "model.ptd"

@@ -90,7 +90,7 @@ def test_tied_table_is_stored_once(study, table):
     data = (result.export("xnnpack", **LENGTHS).folder / "model.ptd").read_bytes()
     weight = result.module("prepare").head.lm_head
     if table is None:
-        row = weight.weight[7].numpy().tobytes()
+        row = weight.weight[7].detach().numpy().tobytes()
     else:
         codes = (
             (weight.weight[7].view(len(weight.scales[7]), -1) / weight.scales[7])

@@ -15,6 +15,8 @@ Options = dict[str, Any]
 # Where and how the benchmark itself runs is ours to set, so that a file cannot open a port or run a model's code.
 _NOT_FROM_FILES = {"host", "port", "base_url", "uds", "config", "output_json", "result_dir", "result_filename"}
 _NOT_FROM_FILES |= {"trust_remote_code"}
+# Many files set the first for models that do not need it. vLLM no longer has the other two, and would refuse them.
+_IGNORED = ("trust_remote_code", "swap_space", "disable_log_requests")
 
 
 @dataclass(frozen=True)
@@ -79,8 +81,10 @@ def _parse(entry: Options, file: str | Path) -> Test:
         if not isinstance(given := entry.get(section), dict):
             raise UserError(f"The test {name} in {file} has no `{section}`. Add them.")
         found = {key.replace("-", "_"): value for key, value in given.items()}
-        found.pop("trust_remote_code", None)  # many files set it for models that do not need it
-        for key in found:
+        found = {key: value for key, value in found.items() if key not in _IGNORED}
+        for key, value in found.items():
+            if isinstance(value, list) and any(str(each).startswith("-") for each in value):
+                raise UserError(f"The test {name} in {file} has a flag among the values of `{key}`. Remove it.")
             if any(each.startswith(key) for each in _NOT_FROM_FILES):  # vLLM accepts a flag's beginning
                 raise UserError(f"The test {name} in {file} sets `{key}`, which a file may not. Remove it.")
         if path := found.pop("dataset", None):  # vLLM has dropped this spelling

@@ -13,6 +13,18 @@ from workbench.serving.server import LOOPBACK, run, serve
 
 _LONGEST_RUN = 12  # time-outs: a whole benchmark says nothing until it ends
 _OF_THE_FILES_MODEL = ("model", "tokenizer", "quantization", "load_format")
+# These are off unless given, and unlike the engine's other switches they have no --no- form.
+_ON_ONLY = {
+    *("aggregate_engine_logging", "append_result", "async_engine", "custom_ensure_client_side_data"),
+    *("disable_detokenize", "disable_log_stats", "disable_shuffle", "disable_tqdm", "enable_multimodal_chat", "grpc"),
+    *("headless", "hf_enable_torch_compile", "ignore_eos", "insecure", "no_oversample", "no_reranker", "no_stream"),
+    *("plot_dataset_stats", "plot_timeline", "prequeue_requests", "profile", "skip_chat_template", "use_beam_search"),
+}
+_JSON_LISTS = ("allowed_origins", "allowed_methods", "allowed_headers")  # other lists are a word for each item
+
+
+def _spell(value: object) -> str:
+    return json.dumps(value) if isinstance(value, dict | list) else str(value)
 
 
 def _flags(options: Options) -> list[str]:
@@ -21,10 +33,11 @@ def _flags(options: Options) -> list[str]:
     for name, value in options.items():
         flag = f"--{name.replace('_', '-')}"
         if value is False:
-            words.append(f"--no-{flag[2:]}")
+            words += [] if name in _ON_ONLY else [f"--no-{flag[2:]}"]
+        elif isinstance(value, list) and name not in _JSON_LISTS:
+            words += [flag, *map(_spell, value)] if value else []
         elif value is not None:
-            text = json.dumps(value) if isinstance(value, dict | list) else value
-            words.append(flag if value is True or value == "" else f"{flag}={text}")
+            words.append(flag if value is True or value == "" else f"{flag}={_spell(value)}")
     return words
 
 

@@ -30,7 +30,8 @@ def llama_main():
 
     config = GenerationConfig(max_new_tokens=given.max_new_tokens, temperature=given.temperature, num_bos=given.num_bos)
     runner = TextLLMRunner(given.model_path, given.tokenizer_path, given.data_paths or None)
-    runner.generate(Path(given.prompt_file).read_text(), config)
+    # The runner counts whole milliseconds, and a tiny model can take none. It calls this for the prompt and each token.
+    runner.generate(Path(given.prompt_file).read_text(), config, lambda text: time.sleep(0.001))
     ctypes.CDLL(None).fflush(None)
 
 
