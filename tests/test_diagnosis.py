@@ -92,7 +92,7 @@ def test_tokens_positions_and_generations(study):
         assert row["before"][0] == row["after"][0] == tokenizer.decode(text[: row["diverges_at"]])
     page = found._repr_html_()
     assert "<mark>" in page
-    assert "<b>" not in page
+    assert ("<b>" in page, "&lt;b&gt;" in page) == (False, True)
     assert all(line.isprintable() for line in repr(found).split("\n"))
 
 

@@ -3,6 +3,8 @@
 WORKBENCH_TEST_KILLS sets the number of kills for each job.
 """
 
+import ctypes
+import hashlib
 import json
 import multiprocessing
 import os
@@ -13,8 +15,10 @@ import signal
 import sys
 import time
 from functools import partial
+from unittest.mock import patch
 
 import pytest
+import torch
 
 import workbench as wb
 from tests import tiny
@@ -166,6 +170,44 @@ def test_a_destination_inside_a_file_is_refused_before_any_work(llama, tmp_path)
         with pytest.raises(wb.UserError, match=r"study\.toml is a file"):
             write()
     assert not list(tmp_path.glob("store/*/codes"))
+
+
+def without_privileges(job):
+    """The job's outcome in a process that file modes bind. Root's ignores them until it gives up its capabilities."""
+
+    def run():
+        if os.geteuid() == 0:
+            version, nothing = (ctypes.c_uint32 * 2)(0x20080522, 0), (ctypes.c_uint32 * 6)()
+            assert ctypes.CDLL(None).capset(version, nothing) == 0
+        return job()
+
+    return forked(run)[1].recv()[1]
+
+
+def test_a_read_only_store_gives_what_it_holds_and_refuses_the_rest(llama, tmp_path):
+    want, store = quantize(llama, tmp_path), tmp_path / "store"
+    assert len({file.stat().st_mode for file in store.glob("v1/*/*/*")}) == 1  # so others can read all of it or none
+    (large := tmp_path / "large").write_bytes(bytes(2**20))
+    for path in (store, *store.rglob("*")):
+        path.chmod(path.stat().st_mode & 0o555)
+
+    def hash_later():
+        with patch("time.time", return_value=time.time() + 60):  # by when a large file's hash would be stored
+            return Store(store).file_hash(large)
+
+    assert without_privileges(partial(quantize, llama, tmp_path)) == want
+    assert without_privileges(lambda: wb.list_store(store).rows) == wb.list_store(store).rows != []
+    assert without_privileges(hash_later) == hashlib.sha256(bytes(2**20)).hexdigest()
+    for job in (lambda: open_study(llama, tmp_path).run("int8"), partial(wb.prune_store, store, max_mb=0)):
+        error = without_privileges(job)
+        assert isinstance(error, wb.UserError)
+        assert str(error).startswith(f"The store at {store} is read-only")
+
+
+def test_training_gives_the_same_where_the_caller_has_turned_gradients_off(one_block, tmp_path):
+    with torch.no_grad():
+        without = train(one_block, tmp_path / "off")
+    assert without == train(one_block, tmp_path / "on")
 
 
 def test_two_processes_share_a_store(llama, tmp_path):

@@ -93,6 +93,7 @@ def test_a_line_that_was_cut_short_gives_no_wrong_figure():
     for end in range(one_line.index("model_load_start"), len(one_line)):
         (row,) = wb.read_logs(one_line[:end]).rows
         assert all(value in (None, whole[name]) for name, value in row.items())
+    assert row["decode_tok_s"] == whole["decode_tok_s"] > 0  # all but the last brace still gives the figures
 
 
 def test_before_and_after_from_the_command_line(tmp_path):
@@ -106,4 +107,5 @@ def test_before_and_after_from_the_command_line(tmp_path):
     assert [row["decode_tok_s"] for row in json.loads(run("<b>.log", "-", "--json").stdout)] == [1, 10]
     assert "Decode goes from 1 to 10 tokens/s: 10.00x." in " ".join(run("<b>.log", "-").stdout.split())
     assert run("empty.log").returncode == run("absent.log").returncode == 2
-    assert "<b>" not in wb.read_logs(tmp_path / "<b>.log", report()[0])._repr_html_()
+    page = wb.read_logs(tmp_path / "<b>.log", report()[0])._repr_html_()
+    assert ("<b>" in page, "&lt;b&gt;.log" in page) == (False, True)

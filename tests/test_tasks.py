@@ -150,7 +150,7 @@ def test_a_real_loss_is_called_worse_and_its_flips_are_listed(study, tmp_path):
     flips = found.flips().query("metric == 'acc_norm'")
     assert len(flips) == after["lost"] == round(80 * (1 - after["value"]))
     assert (flips.answer_before == flips.right).all()
-    assert "<b>" not in found._repr_html_()
+    assert ("<b>" in found._repr_html_(), "&lt;b&gt;" in found._repr_html_()) == (False, True)
 
 
 def test_a_limit_draws_at_random_with_its_seed(study, questions):
