@@ -61,6 +61,7 @@ def test_python_runs(page, users_files, phone, vllm, tmp_path, monkeypatch):
     study, blocks = wb.Study("model", evaluation=wb.Text(windows=2, length=64)), examples(page, "python")
     (result,) = study.add("int8" if page.stem == "servers" else "int4-rtn")  # servers take no groups of 32
     names = {"wb": wb, "lm_eval": lm_eval, "model": "model", "study": study, "result": result, "best": result}
+    names["__name__"] = "__main__"  # as in a notebook
     if re.search(r"\bexport[,)]|out/best/", "".join(blocks)):
         names["export"] = result.export("xnnpack", "out/best")
     for block in blocks:
