@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
+from workbench.base.arguments import checked
 from workbench.base.errors import UserError, WorkbenchError, describe_failure, first_line
 from workbench.base.keys import version_of
 from workbench.base.progress import TEXT_ONLY, track
@@ -24,6 +25,7 @@ _PRIVATE = {
 }
 
 
+@checked
 @dataclass(frozen=True)
 class Ray:
     """`address` is an existing cluster's, or "auto". Without one, a local cluster of `workers` lasts for each call.
@@ -71,7 +73,8 @@ class Ray:
     ) -> list[Exception | None]:
         """Each job's error. Ray runs a job again if its worker dies, and it resumes from the store."""
         threads = self.threads or (4 if self.address else max(1, (os.cpu_count() or 1) // self.workers))
-        (marker := store.root / f"cluster-{uuid.uuid4().hex}").touch()
+        with store.writing():
+            (marker := store.root / f"cluster-{uuid.uuid4().hex}").touch()
         try:
             with self._connected(threads) as ray:
                 offers = [node["Resources"] for node in ray.nodes() if node["Alive"]]

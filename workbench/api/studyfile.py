@@ -8,7 +8,7 @@ from pydantic import Field, InstanceOf
 from workbench.api.selection import Selection
 from workbench.api.study import Study, check_names
 from workbench.base.errors import UserError
-from workbench.base.files import user_path, without_folder
+from workbench.base.files import check_link, user_path, without_folder
 from workbench.base.values import Value, read_toml
 from workbench.data.tasks import Task, as_task, as_tasks
 from workbench.data.text import BUILTIN, NAMED_SETS, Text
@@ -60,7 +60,7 @@ class StudyFile(Value):
 
         def located(name: Any) -> Any:
             is_name = not isinstance(name, str) or name in ("", BUILTIN, *NAMED_SETS, *PRESETS)
-            return name if is_name or not (path.parent / name).exists() else str((path.parent / name).resolve())
+            return name if is_name or not check_link(found := path.parent / name).exists() else str(found.resolve())
 
         if isinstance(recipes := fields.get("recipes"), list):
             names = [without_folder(str(name)) for name in recipes]  # reports travel
