@@ -1,113 +1,86 @@
 """From rows to documents: plain text as it is, and chats in the model's own template."""
 
-import json
-import re
-from collections.abc import Callable, Mapping, Sequence
-from functools import partial
 from typing import Any, NamedTuple
 
-from jinja2 import TemplateError
-
-from workbench.base.errors import UserError, first_line, unknown
-
-Chat = list[dict[str, str]]
-_TEXT_COLUMNS = ("messages", "conversations", "conversation", "text", "content", "sentence", "document")
-_QUESTIONS, _DETAILS = ("instruction", "prompt", "question"), ("input", "context")
-_ANSWERS = ("output", "response", "completion", "answer")
-_ROLES = {"human": "user", "gpt": "assistant"}
-# For questions and answers on a model that has no template of its own. A blank line would be tokenized differently
-# at the end of a prompt than before an answer.
-_PLAIN = "{% for m in messages %}{{ m.content }}{{ eos_token if m.role == 'assistant' else '\n' }}{% endfor %}"
-_OPEN, _CLOSE = "\ufdd0", "\ufdd1"  # noncharacters, which Unicode sets aside for such use inside a program
-_MARKS = re.compile(f"[{_OPEN}{_CLOSE}]")
+from workbench.base.errors import UserError, unknown
+from workbench.data.cells import Columns, Row, RowError, check_characters, plain_name, some_of
+from workbench.data.chats import ChatWriter, Span
+from workbench.data.layouts import has_layout, read_row
+from workbench.data.sources import read_rows
+from workbench.data.text import Role, Text
+from workbench.data.turns import CALLS, INSTRUCTING, REASONING, Chat
 
 
 class Document(NamedTuple):
+    place: str
     text: str
-    answers: list[tuple[int, int]] | None  # in a chat, the spans of characters that the assistant wrote
+    answers: list[Span] | None = None  # in a chat, the spans of characters that the assistant wrote
+    said: str | None = None  # in a chat, its own words: without the template, the system prompt and the tools
 
 
-def documents(rows: Sequence[Mapping[str, Any]], column: str | None, tokenizer: Any, source: str) -> list[Document]:
-    if not rows:
-        return []
-    names = {name.strip().lower(): name for name in rows[0]}
-
-    def find(candidates: Sequence[str]) -> str | None:
-        return next((names[candidate] for candidate in candidates if candidate in names), None)
-
-    chosen = find([column.strip().lower()] if column else _TEXT_COLUMNS)
-    question, details, answer = find(_QUESTIONS), find(_DETAILS), find(_ANSWERS)
-    if column and not chosen:
-        raise unknown(f"column of {source}:", column, rows[0])
-    if not chosen and question and answer:
-        values = [_exchange(row[question], row[details] if details else "", row[answer], source) for row in rows]
-    elif chosen:
-        values = [row[chosen] for row in rows]
-    else:
-        listed = ", ".join(repr(name[:40]) for name in rows[0])
-        raise UserError(
-            f"Cannot tell which column of {source} holds the text, among {listed}. "
-            "Name it 'text' in the first row, or pass Text(..., column=...)."
-        )
-    is_chat = chosen in map(names.get, _TEXT_COLUMNS[:3])
-    template = None if chosen or tokenizer.chat_template else _PLAIN
-    rendered = [_render(value, is_chat, tokenizer, template, source) for value in values if value]
-    return [document for document in rendered if document.text.strip()]
+class Reading(NamedTuple):
+    documents: list[Document]
+    split: str | None
+    notes: list[str]  # sentences on all that was left out
+    losses: list[str]  # the gravest of that in a few words, for the text's name
 
 
-def _exchange(question: Any, details: Any, answer: Any, source: str) -> Chat:
-    """The question and the answer are each text, or turns of a chat."""
-    if not question or answer in (None, "", []):
-        return []
-    if isinstance(details, list | dict) or isinstance(question, dict) or isinstance(answer, dict):
-        raise UserError(f"{source} has a question, its context or its answer as a structure. Write each as text.")
-    if not isinstance(question, list):
-        question = [{"role": "user", "content": f"{question}\n\n{details}" if details else str(question)}]
-    return question + (answer if isinstance(answer, list) else [{"role": "assistant", "content": str(answer)}])
+def read_documents(text: Text, role: Role, tokenizer: Any) -> Reading:
+    """Each row is read in its own layout."""
+    source, writer = read_rows(text, role), ChatWriter(tokenizer)
+    documents, skipped, without_reasoning = [], [], []
+    unused: dict[str, None] = {}
+    read_columns: set[str] = set()
+    for row in source.rows:
+        columns = Columns(row.cells)
+        try:
+            content = read_row(columns, text.column)
+            if isinstance(content, Chat):
+                written = writer.write(content)
+                documents.append(Document(row.place, written.text, written.answers, _said(content)))
+                unused |= dict.fromkeys(sorted(written.unused))
+                without_reasoning += [row.place] * written.drops_reasoning
+            elif content:
+                check_characters(content)
+                documents.append(Document(row.place, content))
+        except RowError as error:
+            raise error.at(row.place) from None
+        if content:
+            read_columns |= columns.names
+            unused |= dict.fromkeys(columns.unused)
+        elif columns.unused:
+            skipped.append(row)
+    _check_layouts(source.rows, skipped, read_columns, text)
+
+    empty = len(source.rows) - len(documents) - len(skipped)
+    lists = {
+        "These columns and fields were not used": [repr(name[:40]) for name in unused],
+        "Left out, for lack of a text, a question or an answer": [row.place for row in skipped],
+        "The model's template leaves out reasoning in": without_reasoning,
+    }
+    notes = source.notes + [f"{what}: {some_of(names)}." for what, names in lists.items() if names]
+    notes += [f"Empty rows were left out: {empty:,}."] if empty else []
+    counts = {"incomplete rows": len(skipped), "files not read": len(source.unread)}
+    return Reading(documents, source.split, notes, [f"{what}: {count:,}" for what, count in counts.items() if count])
 
 
-def _render(value: Any, is_chat: bool, tokenizer: Any, template: str | None, source: str) -> Document:
-    if isinstance(value, str) and not is_chat:
-        return Document(value.replace("\r\n", "\n"), None)
-    try:
-        turns = json.loads(value) if isinstance(value, str) else value  # a CSV cell holds a chat as JSON
-        if any(turn.get("tool_calls") for turn in turns):
-            raise UserError(f"{source} holds tool calls, which are not read. Write them out in each turn's content.")
-        roles = [turn.get("role") or turn["from"] for turn in turns]
-        contents = [turn["content"] if "content" in turn else turn["value"] for turn in turns]
-        contents = [
-            text if isinstance(text, str) else "".join(part["text"] for part in text or []) for text in contents
-        ]
-    except (AttributeError, KeyError, TypeError, ValueError):
-        raise UserError(
-            f"{source} holds {str(value)[:60]!r}, which is neither text nor a chat. "
-            'Write chats as [{"role": "user", "content": "..."}, ...].'
-        ) from None
-    if not (template or tokenizer.chat_template):
-        raise UserError(f"{source} holds chats, and this model has no chat template. Use plain text, or a chat model.")
-    chat = []
-    for role, text in zip((_ROLES.get(role, role) for role in roles), contents, strict=True):
-        text = _MARKS.sub("", text.replace("\r\n", "\n"))
-        chat.append({"role": role, "content": f"{_OPEN}{text.strip()}{_CLOSE}" if role == "assistant" else text})
-    try:
-        return _find_answers(chat, partial(tokenizer.apply_chat_template, chat_template=template, tokenize=False))
-    except TemplateError as error:
-        raise UserError(f"The model's template rejects a chat in {source}: {first_line(error)}. Correct it.") from None
+def _check_layouts(rows: list[Row], skipped: list[Row], read_columns: set[str], text: Text) -> None:
+    """A row with empty cells can be left out. One whose text is under a name that we do not know cannot."""
+    if text.column:
+        names = dict.fromkeys(name for row in rows for name in row.cells)
+        if rows and plain_name(text.column) not in map(plain_name, names):
+            raise unknown(f"column of {text.source}:", text.column, names)
+        return
+    for row in skipped:
+        columns = Columns(row.cells)
+        if not has_layout(columns) and not read_columns.issuperset(columns.unused.values()):
+            listed = ", ".join(repr(name[:40]) for name in row.cells)
+            raise UserError(
+                f"Cannot tell which column holds the text in {row.place}, among {listed}. "
+                "Name it 'text', in a table's first row, or pass Text(..., column=...)."
+            )
 
 
-def _find_answers(chat: Chat, render: Callable[..., str]) -> Document:
-    marked = render(chat)
-    text, answers, start = _MARKS.sub("", marked), [], None
-    turns = (index for index, turn in enumerate(chat) if turn["role"] == "assistant")
-    for earlier_marks, mark in enumerate(_MARKS.finditer(marked)):
-        position = mark.start() - earlier_marks
-        if mark[0] == _OPEN:
-            start = position
-            continue
-        turn = next(turns)
-        if start is None:  # a template that rearranges reasoning drops what came before it, and the mark too
-            prompt = _MARKS.sub("", render(chat[:turn], add_generation_prompt=True)) if turn else ""
-            start = len(prompt) if text.startswith(prompt) else position
-        answers.append((start, position))
-        start = None
-    return Document(text, answers)
+def _said(chat: Chat) -> str:
+    turns = [turn for turn in chat.turns if turn["role"] not in INSTRUCTING]
+    return "\n".join(str(turn[name]) for turn in turns for name in (*REASONING, "content", CALLS) if name in turn)

@@ -1,5 +1,9 @@
 """Which text to use, and how much of it."""
 
+import bz2
+import gzip
+import lzma
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
@@ -12,7 +16,14 @@ from workbench.base.values import Value
 
 Role = Literal["calibration", "evaluation"]
 BUILTIN = "builtin"
-FILE_TYPES = (".txt", ".raw", ".md", ".jsonl", ".json", ".csv", ".tsv", ".parquet")
+TEXT_TYPES = (".txt", ".raw", ".md", ".markdown")
+FILE_TYPES = (*TEXT_TYPES, ".jsonl", ".json", ".csv", ".tsv", ".parquet")
+COMPRESSED: dict[str, Callable[..., Any]] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
+
+
+def file_type(path: Path) -> str:
+    """The suffix that names the format, which in "chats.jsonl.gz" is not the last."""
+    return (Path(path.stem) if path.suffix.lower() in COMPRESSED else path).suffix.lower()
 
 
 class NamedSet(NamedTuple):
@@ -32,7 +43,7 @@ NAMED_SETS = {
 
 
 class Text(Value):
-    """Text from "builtin", "wikitext2", "c4", a hub data set or a file, as `windows` runs of `length` tokens.
+    """Text from "builtin", "wikitext2", "c4", a hub data set, a file or a folder, as `windows` runs of `length` tokens.
 
     By default there are 32 windows for calibration and 16 for evaluation, of 512 tokens. They are evenly spaced, or
     with a `seed`, drawn at random.
@@ -50,7 +61,7 @@ class Text(Value):
         super().__init__(source=str(source), **options)
 
     def file(self, role: Role) -> Path | None:
-        """The local file, or None for a hub data set."""
+        """The local file, or None for a folder or a hub data set."""
         if self.source == BUILTIN:
             path = bundled(f"data/corpus/{self.split or role}.jsonl")
             if not path.exists():
@@ -60,10 +71,12 @@ class Text(Value):
         if self.source in NAMED_SETS or (path.is_dir() and any(path.iterdir())):
             return None
         if path.is_file():
-            if path.suffix.lower() not in FILE_TYPES:
+            if file_type(path) not in FILE_TYPES:
                 raise UserError(f"Cannot tell the format of {path}. Give it one of: {', '.join(FILE_TYPES)}.")
             return check_size(path, MAX_DATA_MB)
-        if path.suffix.lower() in FILE_TYPES or self.source.count("/") > 1 or self.source.startswith((".", "/", "~")):
+        if path.is_dir():
+            raise UserError(f"The folder {self.source} is empty. Put the text's files there.")
+        if file_type(path) in FILE_TYPES or self.source.count("/") > 1 or self.source.startswith((".", "/", "~")):
             raise UserError(f"There is no file {self.source}. Check the path.")
         if "/" not in self.source:
             error = unknown("text", self.source, [BUILTIN, *NAMED_SETS])

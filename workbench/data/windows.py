@@ -1,18 +1,19 @@
 """Equal runs of tokens, spread evenly over a text."""
 
-import hashlib
 import random
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
 import numpy as np
-from numpy.lib.stride_tricks import sliding_window_view
 
 from workbench.base.errors import UserError
 from workbench.base.files import user_path
 from workbench.base.keys import digest, version_of
 from workbench.base.store import Store
+from workbench.data.documents import Document, read_documents
+from workbench.data.overlap import Sentences
+from workbench.data.sources import evenly_spaced
 from workbench.data.text import Role, Text
 
 MIN_TOKENS = 256
@@ -20,7 +21,7 @@ DEFAULT_LENGTH = 512
 DEFAULT_WINDOWS: dict[Role, int] = {"calibration": 32, "evaluation": 16}
 _FEWEST_WINDOWS = 4  # short texts get shorter windows, so that they still give an interval
 _PASSAGE = 20_000  # characters
-_OVERLAP_RUN = 32  # tokens
+_BETWEEN = "\n\n"  # documents
 
 Share = Literal["all", "first three quarters", "last quarter"]
 
@@ -29,6 +30,7 @@ Share = Literal["all", "first three quarters", "last quarter"]
 class Windows:
     name: str
     tokens: np.ndarray  # [N, T]
+    origin: tuple[Text, Role, Share] | None = None  # the text that they were cut from
 
     @property
     def key(self) -> str:
@@ -54,7 +56,16 @@ class WindowReader:
             )
         stored = self.store.json("windows", self.key(text, role, share), lambda: self._cut(text, role, share))
         name = text.replace(split=stored["split"] or text.split).name(role)
-        return Windows(name if share == "all" else f"{name}, {share}", np.array(stored["tokens"], dtype=np.int64))
+        name += "" if share == "all" else f", {share}"
+        name += f" ({', '.join(stored['losses'])})" if stored["losses"] else ""
+        whole = text.replace(windows=None, length=None, seed=None)
+        return Windows(name, np.array(stored["tokens"], dtype=np.int64), (whole, role, share))
+
+    def sentences(self, text: Text, role: Role, share: Share = "all") -> Sentences:
+        def compute() -> Sentences:
+            return Sentences.of(_share_of(read_documents(text, role, self.tokenizer()).documents, share))
+
+        return Sentences(*self.store.json("sentences", self.key(text, role, share), compute))
 
     def key(self, text: Text, role: Role, *parts: Any) -> str:
         """For anything that is made from this text with this tokenizer."""
@@ -68,14 +79,10 @@ class WindowReader:
         return digest(content, options, role, parts, self.tokenizer_key, self.max_context, versions)
 
     def _cut(self, text: Text, role: Role, share: Share) -> dict[str, Any]:
-        from workbench.data.documents import documents
-        from workbench.data.sources import evenly_spaced, read_rows
-
-        rows, split = read_rows(text, role)
         tokenizer, count = self.tokenizer(), text.windows or DEFAULT_WINDOWS[role]
-        whole = "\n\n".join(document.text for document in documents(rows, text.column, tokenizer, text.source))
-        boundary = len(whole) * 3 // 4
-        whole = {"all": whole, "first three quarters": whole[:boundary], "last quarter": whole[boundary:]}[share]
+        reading = read_documents(text, role, tokenizer)
+        whole = _BETWEEN.join(document.text for document in reading.documents)
+        whole = whole[slice(*_bounds(len(whole), share))]
         # Tokenizing all of a large corpus would take longer than using it.
         passages = max(100, 16 * count * (text.length or DEFAULT_LENGTH) // _PASSAGE)
         starts = evenly_spaced(-(-len(whole) // _PASSAGE), passages)
@@ -88,38 +95,35 @@ class WindowReader:
             raise UserError(f"{text.source} has {len(ids)} tokens{part}, and {role} needs {needed}. Give more text.")
         opening = opening_tokens(tokenizer)
         length = (text.length or min(DEFAULT_LENGTH, self.max_context, len(ids) // _FEWEST_WINDOWS)) - len(opening)
-        every = ids[: len(ids) // length * length].reshape(-1, length)
+        every = []
+        for start in range(0, len(ids) - length + 1, length):
+            added = [] if ids[start : start + 1].tolist() == opening else opening  # a template may have written it
+            if (end := start + length + len(opening) - len(added)) <= len(ids):
+                every.append((added, ids[start:end]))
         chosen = evenly_spaced(len(every), count)
         if text.seed is not None:
             chosen = sorted(random.Random(text.seed).sample(range(len(every)), len(chosen)))
-        return {"split": split, "tokens": [opening + row for row in every[chosen].tolist()]}
+        tokens = [added + run.tolist() for added, run in map(every.__getitem__, chosen)]
+        return {"split": reading.split, "losses": reading.losses, "tokens": tokens}
+
+
+def _bounds(length: int, share: Share) -> tuple[int, int]:
+    boundary = length * 3 // 4
+    return {"all": (0, length), "first three quarters": (0, boundary), "last quarter": (boundary, length)}[share]
+
+
+def _share_of(documents: list[Document], share: Share) -> list[Document]:
+    """Plain text is cut at the boundary, and a chat counts where it starts."""
+    first, last = _bounds(sum(len(each.text) + len(_BETWEEN) for each in documents) - len(_BETWEEN), share)
+    kept, start = [], 0
+    for document in documents:
+        text = document.text[max(0, first - start) : max(0, last - start)]
+        if text and (document.said is None or start >= first):
+            kept.append(document._replace(text=text))
+        start += len(document.text) + len(_BETWEEN)
+    return kept
 
 
 def opening_tokens(tokenizer: Any) -> list[int]:
     """The start token, for models that expect one. They score badly without it."""
     return [first for first in tokenizer("a").input_ids[:1] if first == tokenizer.bos_token_id]
-
-
-class Trace(NamedTuple):
-    """Enough of a text to know it again, and not enough to read it: the hashes of its runs of `length` tokens."""
-
-    length: int
-    hashes: list[str]
-
-    @classmethod
-    def of(cls, tokens: np.ndarray, longest: int = _OVERLAP_RUN) -> "Trace":
-        length = min(_OVERLAP_RUN, longest, tokens.shape[1])
-        return cls(length, [_hash(run) for row in sliding_window_view(tokens, length, axis=1) for run in row[::length]])
-
-    def share_of(self, windows: Windows) -> float:
-        """How much of the windows also stands, word for word, in this text."""
-        seen, covered = set(self.hashes), np.zeros(windows.tokens.shape, bool)
-        for index, row in enumerate(windows.tokens):
-            for start in range(len(row) - self.length + 1):
-                if _hash(row[start : start + self.length]) in seen:
-                    covered[index, start : start + self.length] = True
-        return float(covered.mean())
-
-
-def _hash(tokens: np.ndarray) -> str:
-    return hashlib.blake2b(tokens.tobytes(), digest_size=8).hexdigest()

@@ -17,8 +17,8 @@ from workbench.analysis.mixing import choices, choose_formats
 from workbench.base.files import user_path
 from workbench.base.keys import digest, version_of
 from workbench.base.store import Store
+from workbench.data.overlap import Traces
 from workbench.data.text import Text
-from workbench.data.windows import Trace
 from workbench.model import peft
 from workbench.model.checkpoint import Checkpoint
 from workbench.model.plan import Plan
@@ -62,7 +62,7 @@ class Builder(Basis):
         self.store.check_inputs()
         self.texts.check(self.draft)
 
-    def traces(self) -> list[tuple[str, Trace]]:
+    def traces(self) -> Traces:
         return self.texts.traces(self.draft)
 
     def origin(self) -> dict[str, Any]:

@@ -9,6 +9,7 @@ import numpy as np
 from workbench.base.errors import UserError
 from workbench.base.keys import digest, version_of
 from workbench.base.store import Store
+from workbench.data.questions import read_questions
 from workbench.data.tasks import NAMED_TASKS, Task
 from workbench.data.windows import opening_tokens
 from workbench.measure.outcomes import Outcome
@@ -32,7 +33,7 @@ class Exam:
         self.paper = store.json("questions", key, lambda: _prepare(task, checkpoint))
         self.name = name or (file.stem if file and self.paper["layout"] == "own" else self.paper["layout"])
         where = file.name if file else NAMED_TASKS[self.name].hub.name("evaluation")
-        where += f" (columns not used: {', '.join(unused)})" if (unused := self.paper["unused"]) else ""
+        where += f" ({'; '.join(notes)})" if (notes := self.paper["notes"]) else ""
         self.facts = {"source": where, "seed": task.seed, "items_hash": digest(self.paper["items"])}
 
     def take(self, engine: Engine) -> list[Outcome]:
@@ -93,9 +94,7 @@ def start_token(tokenizer: Any) -> int:
 
 
 def _prepare(task: Task, checkpoint: Checkpoint) -> dict[str, Any]:
-    from workbench.data.questions import read_questions
-
-    layout, questions, unused = read_questions(task)
+    layout, questions, notes = read_questions(task)
     if len(questions) < 2:
         raise UserError(f"{task.source} has {len(questions)} items, and a task needs 2 or more. Check the file.")
     tokenizer, items = checkpoint.tokenizer, []
@@ -115,7 +114,7 @@ def _prepare(task: Task, checkpoint: Checkpoint) -> dict[str, Any]:
             dict(zip(("question", "choices"), shown, strict=True))
             | {"item": index, "answer": answer, "words": words, "opening": first, "endings": endings}
         )
-    return {"layout": layout, "available": len(questions), "items": items, "unused": unused}
+    return {"layout": layout, "available": len(questions), "items": items, "notes": notes}
 
 
 def take_all(exams: list[Examiner], engine: Engine) -> list[Outcome]:

@@ -18,6 +18,7 @@ from workbench.base.quiet import quiet_imports
 from workbench.base.values import Row
 from workbench.data.sources import silence
 from workbench.data.tasks import Task
+from workbench.data.templates import render_chat
 from workbench.measure.outcomes import Outcome
 from workbench.measure.requests import Prompt, Request
 from workbench.measure.statistics import Interval
@@ -59,7 +60,7 @@ class StageLM(TemplateLM):  # type: ignore[misc]
 
     def apply_chat_template(self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True) -> str:
         ending = {"add_generation_prompt": add_generation_prompt, "continue_final_message": not add_generation_prompt}
-        return str(self.tokenizer.apply_chat_template(chat_history, tokenize=False, **ending))
+        return render_chat(self.tokenizer, chat_history, **ending)
 
     def tok_encode(self, string: str, add_special_tokens: bool | None = None, **_: Any) -> list[int]:
         if add_special_tokens is None:  # a chat template has already written the start token

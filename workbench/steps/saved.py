@@ -12,7 +12,7 @@ from workbench.base.files import check_new_folder, new_folder
 from workbench.base.keys import digest
 from workbench.base.store import Store
 from workbench.base.values import check_record, read_json
-from workbench.data.windows import Trace
+from workbench.data.overlap import Traces, parse_traces, spell_traces
 from workbench.model.checkpoint import Checkpoint
 from workbench.model.plan import Plan
 from workbench.recipes.formats import parse_format, spell_format
@@ -26,7 +26,8 @@ if TYPE_CHECKING:
 
     from workbench.methods.storage import StoredCodes
 
-RECORD, FORMAT = "result.json", "quant-workbench result 1"
+RECORD, FORMAT = "result.json", "quant-workbench result 2"
+_FIRST_FORMAT = "quant-workbench result 1"  # which differs only in its traces
 _TENSORS = "tensors.safetensors"
 _FIELDS: dict[str, Any] = {"name": str, "model": str, "weights_hash": str, "notes": list, "traces": list}
 _FIELDS |= dict.fromkeys(["recipe", "chosen", "ranks", "histories", "files"], dict)
@@ -71,7 +72,7 @@ def save_result(model: Builder, notes: list[str], folder: Path) -> None:
             "notes": notes,
             "histories": model.histories(),
             "sensitivity": model.sensitivity() if plan.recipe.max_mb else None,
-            "traces": model.traces(),
+            "traces": spell_traces(model.traces()),
             "files": {name: model.store.file_hash(staging / name / _TENSORS) for name in [*sources, "adapters"]},
         }
         (staging / RECORD).write_text(json.dumps(record))
@@ -79,7 +80,8 @@ def save_result(model: Builder, notes: list[str], folder: Path) -> None:
 
 def read_record(folder: Path) -> dict[str, Any]:
     record = read_json(folder / RECORD, "Use a folder that `save` wrote")
-    return check_record(record, folder / RECORD, FORMAT, "save", **_FIELDS)
+    format = _FIRST_FORMAT if record.get("format") == _FIRST_FORMAT else FORMAT
+    return check_record(record, folder / RECORD, format, "save", **_FIELDS)
 
 
 class SavedBuilder(Builder):
@@ -138,8 +140,8 @@ class SavedBuilder(Builder):
     def sensitivity(self) -> dict[str, dict[str, float]]:
         return dict(self.record["sensitivity"])
 
-    def traces(self) -> list[tuple[str, Trace]]:
-        return [(role, Trace(*trace)) for role, trace in self.record["traces"]]
+    def traces(self) -> Traces:
+        return parse_traces(self.record["traces"])
 
     def check_text(self) -> None:
         self.store.check_inputs()

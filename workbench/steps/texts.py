@@ -1,5 +1,6 @@
 """A study's text: what calibrates, what trains and validates, what scores, and that the last is kept apart."""
 
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -8,13 +9,14 @@ import numpy as np
 from workbench.base.errors import UserError
 from workbench.base.store import Store
 from workbench.data.examples import read_examples
+from workbench.data.overlap import TokenTrace, Traces
 from workbench.data.text import BUILTIN, Role, Text
-from workbench.data.windows import DEFAULT_LENGTH, DEFAULT_WINDOWS, Share, Trace, WindowReader, Windows
+from workbench.data.windows import DEFAULT_LENGTH, DEFAULT_WINDOWS, Share, WindowReader, Windows
 from workbench.model.checkpoint import Checkpoint
 from workbench.model.plan import Plan
 from workbench.recipes.options import GPTQ, QLoRA, SpinQuant
 
-_MOST_OVERLAP = 0.25  # templates and boilerplate repeat, so some overlap is natural
+_MOST_OVERLAP = 0.25  # common sentences repeat, so some overlap is natural
 _VALIDATION_WINDOWS, _RANGE_WINDOWS = 4, 8
 
 
@@ -81,7 +83,7 @@ class Texts:
         kept = [window for window in training.tokens if not (window == held_out).all(1).any()]
         if not kept:
             raise UserError(f"{training.name} repeats itself, which leaves nothing to train on. Give more varied text.")
-        return Windows(training.name, np.array(kept)), Windows(training.name, held_out)
+        return replace(training, tokens=np.array(kept)), replace(training, tokens=held_out)
 
     def examples(self, options: QLoRA) -> dict[str, Any]:
         assert options.data
@@ -101,18 +103,17 @@ class Texts:
             seen += self.for_distillation(plan, recipe.adapter)
         return sorted(seen, key=lambda windows: -len(windows.tokens))
 
-    def traces(self, plan: Plan) -> list[tuple[str, Trace]]:
-        """Of all the text that a plan learns from, each with its role."""
-        longest, adapter = self.evaluation.tokens.shape[1], plan.recipe.adapter
-        traces = [("calibration", Trace.of(windows.tokens, longest)) for windows in self.seen_by(plan)]
-        if isinstance(adapter, QLoRA) and adapter.data:
+    def traces(self, plan: Plan) -> Traces:
+        """Of every text that a plan learns from. All of it counts, also the part that no window or step reached."""
+        origins = {windows.origin: "calibration" for windows in self.seen_by(plan) if windows.origin}
+        if isinstance(adapter := plan.recipe.adapter, QLoRA) and adapter.data:
             examples = self.examples(adapter)
-            tokens = [token for each in examples["training"] + examples["validation"] for token in each["tokens"]]
-            self.checkpoint.check_vocabulary(max(tokens))
-            traces.append(("training", Trace.of(np.array([tokens]), longest)))
-        return traces
+            highest = max(max(each["tokens"]) for each in examples["training"] + examples["validation"])
+            self.checkpoint.check_vocabulary(highest)
+            origins[Text(adapter.data, column=adapter.column), "calibration", "all"] = "training"
+        return [(role, self._reader.sentences(*origin).trace) for origin, role in origins.items()]
 
-    def check(self, plan: Plan, traces: list[tuple[str, Trace]] | None = None) -> None:
+    def check(self, plan: Plan, traces: Traces | None = None) -> None:
         """Read all the text that scoring this plan needs, so that bad text is refused before any compute.
 
         A saved result brings the `traces` of what it learned from.
@@ -120,12 +121,12 @@ class Texts:
         if plan in self._checked:
             return
         evaluation = self.evaluation
-        shares = [
-            (trace.share_of(evaluation), role) for role, trace in (self.traces(plan) if traces is None else traces)
-        ]
-        if traces is None and plan.data and self._is_same(Text(plan.data), self.sources["evaluation"]):
-            shares.insert(0, (1.0, "training"))
-        for share, role in shares:
+        assert evaluation.origin
+        for role, trace in self.traces(plan) if traces is None else traces:
+            if isinstance(trace, TokenTrace):
+                share = trace.share_of(evaluation.tokens)
+            else:
+                share = self._reader.sentences(*evaluation.origin).share_in(trace)
             if share > _MOST_OVERLAP:
                 raise UserError(
                     f"{share:.0%} of the evaluation text ({evaluation.name}) is also {role} text, "

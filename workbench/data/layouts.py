@@ -1,0 +1,76 @@
+"""What one row says, going by the names of its columns: plain text, or a chat."""
+
+from typing import Any
+
+from workbench.data.cells import Columns, RowError, as_written, nested, plain_name
+from workbench.data.turns import INSTRUCTING, Chat, Turn, read_history, read_tools, read_turns, say
+
+_CHATS, _TEXTS = ("messages", "conversations", "conversation"), ("text", "content", "sentence", "document")
+_QUESTIONS, _DETAILS = ("instruction", "prompt", "question"), ("input", "context")
+_ANSWERS = ("output", "response", "completion", "answer")
+_SYSTEM, _TOOLS = ("system", "system_prompt", "system_message"), ("tools", "functions")
+
+
+def has_layout(columns: Columns) -> bool:
+    """Whether the columns are ones that we read, even if their cells are empty."""
+    names = columns.names
+    return bool(names & {*_CHATS, *_TEXTS} or (names & {*_QUESTIONS, "input"} and names & {*_ANSWERS}))
+
+
+def read_row(columns: Columns, column: str | None) -> str | Chat | None:
+    """None if the row has nothing to read, or half of an exchange."""
+    if column:
+        return _text_or_chat(columns, (plain_name(column),))
+    if columns.peek(*_CHATS) is not None:
+        return _text_or_chat(columns, _CHATS)
+    question, answer, text = (columns.peek(*names) for names in (_QUESTIONS, _ANSWERS, _TEXTS))
+    # Some data sets also have the whole exchange written out as text. Otherwise that column is about the exchange.
+    is_written_out = text is not None and all(
+        as_written(each).strip() in as_written(text) for each in (question, answer)
+    )
+    is_exchange = question is not None and columns.names & {*_ANSWERS}
+    if text is not None and (not is_exchange or is_written_out):
+        return _text_or_chat(columns, _TEXTS)
+    if answer is None or columns.peek(*_QUESTIONS, "input") is None:
+        return None
+    return _with_preamble(columns, _exchange(columns))._replace(is_exchange=True)
+
+
+def _text_or_chat(columns: Columns, names: tuple[str, ...]) -> str | Chat | None:
+    if (value := columns.take(*names)) is None:
+        return None
+    if isinstance(value, str) and names[0] not in _CHATS:
+        return as_written(value)
+    return _with_preamble(columns, turns) if (turns := read_turns(value)) else None
+
+
+def _exchange(columns: Columns) -> list[Turn]:
+    """The question and the answer are each text, or turns of a chat."""
+    question, answer = _text_or_turns(columns.take(*_QUESTIONS, "input")), _text_or_turns(columns.take(*_ANSWERS))
+    details = [] if isinstance(question, list) else [columns.take(name) for name in _DETAILS]
+    if all(each is None for each in details):  # exports record the hash of these tokens, so even spaces must stay
+        details = [columns.spaces(next((name for name in _DETAILS if name in columns.names), ""))]
+    if any(isinstance(each, dict) for each in (question, answer)) or any(isinstance(d, list | dict) for d in details):
+        raise RowError("has a question, its context or its answer as a structure. Write each as text.")
+    asked = "\n\n".join(as_written(each) for each in (question, *details) if each is not None)
+    turns = read_turns(question) if isinstance(question, list) else [say("user", asked)]
+    return turns + (read_turns(answer) if isinstance(answer, list) else [say("assistant", answer)])
+
+
+def _text_or_turns(value: Any) -> Any:
+    """In a CSV file, turns are text too."""
+    turns = nested(value) if isinstance(value, str) and "role" in value[:2000] else None
+    are_turns = isinstance(turns, list) and all(isinstance(t, dict) and {"role", "content"} <= set(t) for t in turns)
+    return turns if are_turns else value
+
+
+def _with_preamble(columns: Columns, turns: list[Turn]) -> Chat:
+    """With what the row's other columns put before the turns."""
+    history = read_history(nested(columns.take("history"))) if isinstance(nested(columns.peek("history")), list) else []
+    system = [turn for turn in turns[:1] if turn["role"] in INSTRUCTING]
+    turns = system + history + turns[len(system) :]
+    if turns[0]["role"] not in INSTRUCTING and (prompt := columns.take(*_SYSTEM)) is not None:
+        turns.insert(0, say("system", prompt))
+    # A list of names, as in "tools": ["hammer"], is a label like any other, and is reported as not used.
+    has_tools = "{" in str(columns.peek(*_TOOLS)) or nested(columns.peek(*_TOOLS)) == []
+    return Chat(turns, read_tools(columns.take(*_TOOLS)) if has_tools else [])
