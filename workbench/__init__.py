@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from workbench.api.export import Export
     from workbench.api.housekeeping import list_store, prune_store
     from workbench.api.logs import read_logs
+    from workbench.api.preview import preview
     from workbench.api.servers import read_vllm, serve_bench
     from workbench.api.study import Study
     from workbench.base.errors import UserError
@@ -60,6 +61,7 @@ __all__ = [
     "UserError",
     "bench",
     "list_store",
+    "preview",
     "prune_store",
     "read_logs",
     "read_vllm",
@@ -72,6 +74,7 @@ _HOMES = {
     "api.export": ["Export"],
     "api.housekeeping": ["list_store", "prune_store"],
     "api.logs": ["read_logs"],
+    "api.preview": ["preview"],
     "api.servers": ["read_vllm", "serve_bench"],
     "api.study": ["Study"],
     "base.errors": ["UserError"],

@@ -303,6 +303,27 @@ def logs(
 
 
 @app.command()
+def preview(
+    model: Model,
+    source: Annotated[str, typer.Argument(help="A file, a folder, or the name of a text or a task.")],
+    task: Annotated[bool, typer.Option("--task", help="Read it as a task's questions.")] = False,
+    column: Annotated[str | None, typer.Option(help="The column that holds the text.  [default: by its name]")] = None,
+    split: Annotated[
+        str | None, typer.Option(help="Of a hub data set, or a folder like one.  [default: train]")
+    ] = None,
+    store: StoreFolder = None,
+    as_json: Json = False,
+) -> None:
+    """Show what the model will see of a text or a task, and what fine-tuning would learn."""
+    from workbench.api.preview import preview
+
+    found = preview(model, source, task, column=column, split=split, store=store)
+    show(found, found.rows, as_json)
+    if as_json and found.notes:
+        print("\n".join(found.notes), file=sys.stderr)
+
+
+@app.command()
 def check(
     model: Annotated[str | None, typer.Argument(help="A hub id or a folder.")] = None,
     store: StoreFolder = None,

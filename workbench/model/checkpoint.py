@@ -229,6 +229,13 @@ def _translate_meta(folder: Path, store: Store) -> Path:
     return store.folder("translations", key, write)
 
 
+def folder_without_weights(source: str | Path, store: Store) -> Path:
+    """A folder with the model's config and tokenizer, for which no weights are downloaded or checked."""
+    if not (local := user_path(source)).is_dir():
+        return _download(str(source), CONFIG, *TOKENIZER_FILES, revision=_download(str(source), CONFIG).name)
+    return local if (local / CONFIG).exists() else Checkpoint(source, store).folder
+
+
 def _read_release(path: Path) -> Released | None:
     return Released(**read_json(path)) if path.exists() else None
 
