@@ -1,4 +1,5 @@
 import bz2
+import gzip
 import json
 
 import pytest
@@ -59,7 +60,7 @@ def test_an_empty_field_of_a_public_task_is_refused(tmp_path, field):
 
 def test_passages_are_kept_and_other_columns_are_named(tmp_path):
     (tmp_path / "mine.csv").write_text("passage,prompt,question,A,B,answer,page\nP,R,Q,x,y,B,12\n")
-    want = "own", [Question("P\nR\nQuestion: Q\nAnswer:", ["x", "y"], 1)], ["page"]
+    want = "own", [Question("P\nR\nQuestion: Q\nAnswer:", ["x", "y"], 1)], ["columns not used: page"]
     assert read_questions(wb.Task(tmp_path / "mine.csv")) == want
 
 
@@ -77,3 +78,71 @@ def test_plain_layouts_give_the_same_questions(tmp_path):
     assert read_questions(wb.Task(tmp_path / "six.txt.bz2")) == ("hellaswag", from_rows("hellaswag"), [])
     raw = " \n" + "".join(row["page"] for row in task_files.items("wikitext"))
     assert read(tmp_path, "wiki.raw", raw) == from_rows("wikitext")
+
+
+ICE = Question("Question: Melts?\nAnswer:", ["ice", "stone", "iron"], 0)
+HONEY = Question("Question: Bees?\nAnswer:", ["milk", "silk", "honey"], 2)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "question,choice1,choice2,choice3,answer\nMelts?,ice,stone,iron,0\nBees?,milk,silk,honey,2\n",
+        "question,A,B,C,AnswerKey\nMelts?,ice,stone,iron,A\nBees?,milk,silk,honey,C\n",
+        "i,x,y,question,A,B,C,answer\n1,7,7,Melts?,ice,stone,iron,A\n2,7,7,Bees?,milk,silk,honey,C\n",
+        "question,choice1,choice2,choice3,choice4,answer\nMelts?,ice,stone,iron,,A\nBees?,milk,,silk,honey,D\n",
+        ",question,choices,answer\n0,Melts?,\"['ice', 'stone', 'iron']\",0\n1,Bees?,\"['milk', 'silk', 'honey']\",2\n",
+        "question,choices,answer\nMelts?,['ice' 'stone' 'iron'],ice\nBees?,['milk' 'silk' 'honey'],honey\n",
+    ],
+)
+def test_the_answer_key_points_at_the_right_choice(tmp_path, text):
+    assert read(tmp_path, "mine.csv", text) == [ICE, HONEY]
+
+
+def objects(question, **fields):
+    options = [{"text": text, "is_correct": at == question.answer} for at, text in enumerate(question.choices)]
+    return {"question": question.context.split()[1], "options": options, **fields}
+
+
+@pytest.mark.parametrize(
+    "rows",
+    [
+        [objects(ICE, answer=0), objects(HONEY, answer=2)],
+        [objects(ICE), objects(HONEY)],
+        [
+            {"question_stem": "Melts?", "choices": {"text": ICE.choices, "label": [*"CBA"]}, "answerKey": "C"},
+            {
+                "query": "Bees?",
+                "choice1": "milk",
+                "choice2": float("nan"),
+                "choice4": "silk",
+                "choice5": "honey",
+                "gold": "E",
+            },
+        ],
+    ],
+)
+def test_choices_as_objects_and_rows_of_different_layouts(tmp_path, rows):
+    (tmp_path / "mine.jsonl.gz").write_bytes(gzip.compress("\n".join(map(json.dumps, rows)).encode()))
+    assert read_questions(wb.Task(tmp_path / "mine.jsonl.gz")) == ("own", [ICE, HONEY], [])
+
+
+def test_no_choice_of_a_long_series_is_lost(tmp_path):
+    row = {"question": "q", "answer": "K"} | {f"choice{number}": str(number * 7) for number in range(1, 13)}
+    (found,) = read(tmp_path, "mine.json", json.dumps([row]))
+    assert (found.choices, found.answer) == ([str(number * 7) for number in range(1, 13)], 10)
+
+
+@pytest.mark.parametrize(
+    ("row", "message"),
+    [
+        (objects(HONEY, answer="A"), "'A' of item 2 .* marked as correct"),
+        ({"question": "q", "choices": [{"id": 1}, {"id": 2}], "answer": "A"}, "Item 2 .* has the choice"),
+        ({"question": "q", "choices": ["x", "", "y"], "answer": "B"}, "'B' of item 2"),
+        ({"question": "cut \ud83d", "choices": ["x", "y"], "answer": "A"}, "Item 2 .* lone surrogate"),
+        ({"question": "q", "A": "x", "B": "y", "option1": "v", "option2": "w", "answer": "A"}, "more than one series"),
+    ],
+)
+def test_an_item_that_would_be_misread_is_refused(tmp_path, row, message):
+    with pytest.raises(wb.UserError, match=message):
+        read(tmp_path, "mine.json", json.dumps([objects(ICE, answer="A"), row]))

@@ -5,12 +5,11 @@ import pytest
 
 import workbench as wb
 from tests import tiny
+from tests.texts import common_runs
 from workbench.base.bundled import bundled
 from workbench.base.store import Store
 from workbench.data import text as text_module
-from workbench.data.documents import documents
-from workbench.data.sources import read_rows
-from workbench.data.windows import Trace, WindowReader
+from workbench.data.windows import WindowReader
 
 LINES = tiny.sentences(60)
 TOKENIZER = tiny.make_tokenizer()
@@ -82,8 +81,10 @@ def test_every_way_of_saving_gives_the_same_tokens(plain, tmp_path, name):
         {"Prompt": "q\n\nd", "Completion": "a"},
     ],
 )
-def test_chats_take_the_models_template(row):
-    assert documents([row], None, TOKENIZER, "chats") == [("[user]q\n\nd</s>[assistant]a</s>", [(25, 26)])]
+def test_chats_take_the_models_template(llama, tmp_path, row):
+    (tmp_path / "chats.jsonl").write_text(jsonl([row]))
+    want = {"text": "[user]q\n\nd</s>[assistant]a</s>", "learned": "a</s>"}
+    assert wb.preview(llama, tmp_path / "chats.jsonl").rows == [want]
 
 
 @pytest.mark.parametrize(
@@ -132,7 +133,7 @@ def test_hub_data_sets_from_a_folder_in_the_hubs_layout(plain, tmp_path, monkeyp
     pd.DataFrame({"text": LINES}).to_parquet(repository / "test.parquet")
     evaluation = read(repository)
     assert (evaluation.key, evaluation.name) == (read(plain).key, "repository, test")
-    assert Trace.of(read(repository, "calibration").tokens).share_of(evaluation) == 0
+    assert not common_runs(read(repository, "calibration"), evaluation)
     with pytest.raises(wb.UserError, match="no split 'dev'"):
         read(repository, split="dev")
 
@@ -143,7 +144,7 @@ def test_hub_data_sets_from_a_folder_in_the_hubs_layout(plain, tmp_path, monkeyp
 
 def test_one_file_in_both_roles_is_divided(llama, plain):
     study = wb.Study(llama, calibration=plain, evaluation=plain)
-    assert Trace.of(study._pipeline.texts.calibration().tokens).share_of(study._pipeline.texts.evaluation) == 0
+    assert not common_runs(study._pipeline.texts.calibration(), study._pipeline.texts.evaluation)
     assert study.run("int4-gptq").compare().rows[0]["evaluation"] == "plain.txt, last quarter"
 
 
@@ -167,9 +168,6 @@ def test_builtin_splits_are_disjoint_and_each_has_every_genre():
         ("codes.csv", 'question,"note, too",answer\nq,,007\n', "007"),
     ],
 )
-def test_answers_that_look_like_dates_or_numbers_stay_as_written(tmp_path, name, content, answer):
+def test_answers_that_look_like_dates_or_numbers_stay_as_written(llama, tmp_path, name, content, answer):
     (tmp_path / name).write_text(content)
-    rows, _ = read_rows(wb.Text(tmp_path / name), "calibration")
-    assert [document.text for document in documents(rows, None, TOKENIZER, name)] == [
-        f"[user]q</s>[assistant]{answer}</s>"
-    ]
+    assert [row["text"] for row in wb.preview(llama, tmp_path / name).rows] == [f"[user]q</s>[assistant]{answer}</s>"]

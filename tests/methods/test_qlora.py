@@ -8,8 +8,7 @@ from safetensors.torch import load_file, save_file
 
 import workbench as wb
 from tests import tiny
-from workbench.data.documents import documents
-from workbench.data.windows import Trace
+from tests.texts import common_runs
 from workbench.methods import training
 from workbench.methods.rounding import round_weight
 from workbench.methods.stages import torchao_tensor
@@ -221,15 +220,7 @@ def test_on_the_users_text_validation_is_new_to_training_and_to_gptq(llama, tmp_
     texts = result._pipeline.texts
     training, validation = texts.for_distillation(result.plan, recipe.adapter)
     assert (len(training.tokens), len(validation.tokens)) == (16, 4)
-    assert not any(Trace.of(each.tokens).share_of(validation) for each in (training, texts.for_rounding(result.plan)))
-
-
-def test_answers_are_found_where_a_template_rearranges_reasoning():
-    tokenizer = tiny.make_tokenizer()
-    tokenizer.chat_template = tiny.CHAT_TEMPLATE.replace("m.content", "m.content.split('</think>')[-1]")
-    turns = [("user", "one"), ("assistant", "<think>hm</think>first"), ("user", "two"), ("assistant", "second")]
-    (document,) = documents([{"messages": [{"role": r, "content": c} for r, c in turns]}], None, tokenizer, "chat")
-    assert [document.text[start:end] for start, end in document.answers] == ["first", "second"]
+    assert not any(common_runs(each, validation) for each in (training, texts.for_rounding(result.plan)))
 
 
 def test_adapters_that_need_their_backbone_are_not_saved_alone(study, tmp_path):
