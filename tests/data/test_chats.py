@@ -43,12 +43,19 @@ def see(tmp_path):
 def test_each_row_has_its_own_layout_and_names_for_roles(see):
     roles = [("human", "chatgpt"), ("USER", "Assistant"), ("user", "model"), ("Human", "bot")]
     rows = [{"conversations": sharegpt((asks, "Hi"), (answers, "Hello"))} for asks, answers in roles]
-    rows += [{"Messages": [HI, HELLO]}, {"input": "Hi", "output": "Hello"}, {"messages": repr([HI, HELLO])}]
+    rows += [
+        {"Messages": [HI, HELLO]},
+        {"input": "Hi", "output": "Hello", "content": "faq"},
+        {"messages": repr([HI, HELLO])},
+    ]
     rows += [{"instruction": "Hi", "input": float("nan"), "output": "Hello"}]
     found = see(*rows, {"text": "Plain."})
     chat = {"text": see.tokenizer.apply_chat_template([HI, HELLO], tokenize=False), "learned": "Hello</s>"}
     assert found.rows == [chat] * 8 + [{"text": "Plain.", "learned": "Plain."}]
-    assert found.notes == ["Repeated documents, which count once: 7."]
+    assert found.notes == [
+        "These columns and fields were not used: 'content'.",
+        "Repeated documents, which count once: 7.",
+    ]
 
 
 @pytest.mark.parametrize(

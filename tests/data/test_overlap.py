@@ -34,8 +34,15 @@ def test_a_copy_or_a_shuffled_subset_of_short_rows_is_refused(llama, tmp_path, r
             check(llama, learned, write(tmp_path / "scored.jsonl", scored), role)
 
 
-def test_the_same_chats_in_another_layout_and_under_another_system_prompt_are_refused(llama, tmp_path):
-    chats = [{"system": "New.", "messages": [user(row["question"]), assistant(row["answer"])]} for row in SHORT[:40]]
+@pytest.mark.parametrize(
+    "chats",
+    [
+        [{"system": "New.", "messages": [user(row["question"]), assistant(row["answer"])]} for row in SHORT[:40]],
+        [{"text": "\n".join(row.values())} for row in SHORT[:40]],
+    ],
+    ids=["under another system prompt", "as plain text"],
+)
+def test_the_same_chats_in_another_layout_are_refused(llama, tmp_path, chats):
     with pytest.raises(wb.UserError, match="is also training text"):
         check(llama, write(tmp_path / "a.jsonl", SHORT), write(tmp_path / "b.jsonl", chats), "training")
 

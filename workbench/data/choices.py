@@ -70,12 +70,14 @@ def _choice_columns(names: frozenset[str]) -> dict[str, str]:
 
 
 def _choice(label: Any, value: Any) -> Choice:
-    fields = {plain_name(name): each for name, each in value.items()} if isinstance(value, Mapping) else {"text": value}
+    fields = (
+        {plain_name(str(name)): each for name, each in value.items()} if isinstance(value, Mapping) else {"text": value}
+    )
     name = next((name for name in ("text", "content", "value", "choice", "option", "answer") if name in fields), None)
     if name is None or (isinstance(fields[name], list | Mapping) and not is_blank(fields[name])):
         raise RowError(f"has the choice {str(value)[:60]!r}. Write it as text, or as an object with 'text'.")
     is_correct = any(fields.get(flag) in (True, "true") for flag in ("is_correct", "iscorrect", "correct"))
-    return Choice(cell_text(fields.get("label") or label).lower(), cell_text(fields[name]), is_correct)
+    return Choice((cell_text(fields.get("label")) or cell_text(label)).lower(), cell_text(fields[name]), is_correct)
 
 
 def read_answers(items: list[Item], source: str) -> list[int]:

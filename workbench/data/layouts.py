@@ -6,7 +6,7 @@ from workbench.data.cells import Columns, RowError, as_written, nested, plain_na
 from workbench.data.turns import INSTRUCTING, Chat, Turn, read_history, read_tools, read_turns, say
 
 _CHATS, _TEXTS = ("messages", "conversations", "conversation"), ("text", "content", "sentence", "document")
-_QUESTIONS, _DETAILS = ("instruction", "prompt", "question"), ("input", "context")
+_QUESTIONS, _DETAILS = ("instruction", "prompt", "question", "input"), ("input", "context")
 _ANSWERS = ("output", "response", "completion", "answer")
 _SYSTEM, _TOOLS = ("system", "system_prompt", "system_message"), ("tools", "functions")
 
@@ -14,7 +14,7 @@ _SYSTEM, _TOOLS = ("system", "system_prompt", "system_message"), ("tools", "func
 def has_layout(columns: Columns) -> bool:
     """Whether the columns are ones that we read, even if their cells are empty."""
     names = columns.names
-    return bool(names & {*_CHATS, *_TEXTS} or (names & {*_QUESTIONS, "input"} and names & {*_ANSWERS}))
+    return bool(names & {*_CHATS, *_TEXTS} or (names & {*_QUESTIONS} and names & {*_ANSWERS}))
 
 
 def read_row(columns: Columns, column: str | None) -> str | Chat | None:
@@ -31,7 +31,7 @@ def read_row(columns: Columns, column: str | None) -> str | Chat | None:
     is_exchange = question is not None and columns.names & {*_ANSWERS}
     if text is not None and (not is_exchange or is_written_out):
         return _text_or_chat(columns, _TEXTS)
-    if answer is None or columns.peek(*_QUESTIONS, "input") is None:
+    if answer is None or question is None:
         return None
     return _with_preamble(columns, _exchange(columns))._replace(is_exchange=True)
 
@@ -46,7 +46,7 @@ def _text_or_chat(columns: Columns, names: tuple[str, ...]) -> str | Chat | None
 
 def _exchange(columns: Columns) -> list[Turn]:
     """The question and the answer are each text, or turns of a chat."""
-    question, answer = _text_or_turns(columns.take(*_QUESTIONS, "input")), _text_or_turns(columns.take(*_ANSWERS))
+    question, answer = _text_or_turns(columns.take(*_QUESTIONS)), _text_or_turns(columns.take(*_ANSWERS))
     details = [] if isinstance(question, list) else [columns.take(name) for name in _DETAILS]
     if all(each is None for each in details):  # exports record the hash of these tokens, so even spaces must stay
         details = [columns.spaces(next((name for name in _DETAILS if name in columns.names), ""))]

@@ -40,9 +40,9 @@ class Sentences(NamedTuple):
         # Whole documents weigh next to nothing. They decide where every sentence is boilerplate.
         weights, repeats = dict.fromkeys(map(_hash, texts), 1), Counter[int]()
         for text, is_chat in texts.items():
-            # Distinct chats often share a short question or a short answer.
-            pieces = [text] if is_chat and len(text) <= _SHORT_CHAT else _sentences(text)
-            own = {key: len(piece) for piece in pieces if (key := _hash(piece)) < ceiling}
+            own = {key: len(piece) for piece in _sentences(text) if (key := _hash(piece)) < ceiling}
+            if is_chat and len(text) <= _SHORT_CHAT:  # distinct ones often share a question or an answer
+                own = {key: weights.get(key, 0) for key in own} | {_hash(text): len(text)}
             weights |= own
             repeats.update(own.keys())
         kept = sorted(key for key in weights if key < ceiling)  # in an order that tells nothing of the text

@@ -55,7 +55,7 @@ def is_learned(turn: Turn) -> bool:
 
 
 def _read_turn(written: Any) -> Turn:
-    if not isinstance(written, Mapping):
+    if not (isinstance(written, Mapping) and all(isinstance(name, str) for name in written)):
         raise _not_a_chat(written)
     names = {name.lower() for name in written}
     fields = {name.lower(): value for name, value in written.items() if isinstance(value, str) or not is_blank(value)}
