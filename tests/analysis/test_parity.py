@@ -89,6 +89,14 @@ def test_verdicts(convert, device, blamed, words):
     assert words in verdict.sentence
 
 
+@pytest.mark.parametrize(("change", "blamed"), [(-0.02, "prepare"), (0.02, "device")])
+def test_a_runtime_that_rounds_less_is_blamed_only_for_a_loss(change, blamed):
+    kl = np.array([[0.08], [0.1], [0.12]])
+    stages = {"float": 0 * kl, "prepare": kl, "convert": kl, "device": kl + change}
+    verdict = judge({stage: {"kl": each} for stage, each in stages.items()}, may_improve=True)
+    assert (verdict.blamed, "rounds fewer activations" in verdict.sentence) == (blamed, change < 0)
+
+
 def test_a_fine_tunes_perplexity_is_not_said_to_be_kept_on_too_few_windows():
     loss = np.array([[2.0], [2.1], [2.2]])
     stages = {"float": loss, "prepare": loss - 1, "convert": loss - 1}

@@ -82,6 +82,7 @@ def test_the_chips_are_executorchs():
         ({"preset": "int4-rtn", "weights": "int4-block32"}, "xnnpack", {}, "cannot run"),
         ("16a8w", "qnn", {"soc": "SM8450"}, r"kv_cache=Static\(8\)"),
         ("16a8w", "qnn", {"soc": "SM8651"}, "Unknown chip"),
+        ("16a8w", "qnn", {"shards": "2"}, "`shards` must be a whole number"),
         ("16a8w", "qnn", {"shards": 9}, "from 1 to 3"),
         ("16a8w", "qnn", {"prefill": 64}, r"1 \(kv mode\) to 32"),
         ("int8", "xnnpack", {"soc": "SM8650"}, "has no option"),

@@ -28,11 +28,16 @@ def stage_changes(scores: Mapping[str, Arrays], score: str = "kl") -> dict[str, 
 
 
 def judge(
-    scores: Mapping[str, Arrays], device_failed: bool = False, is_tuned: bool = False, is_static: bool = False
+    scores: Mapping[str, Arrays],
+    device_failed: bool = False,
+    is_tuned: bool = False,
+    is_static: bool = False,
+    may_improve: bool = False,
 ) -> Verdict:
     """By KL, or by the loss where the float model is missing or is not what the stages aim at.
 
     Static ranges are applied at convert, so there that stage is part of quantization, and no sign of a fault.
+    Nor is a lower KL on the device, if the runtime `may_improve` on convert by rounding less.
     """
     suspects = _SUSPECTS | (
         {"convert": "the static activation ranges are too coarse or too narrow"} if is_static else {}
@@ -51,6 +56,9 @@ def judge(
     cost = changes.pop("prepare")
     whole = cost.mean + (max(changes["convert"].mean, 0) if is_static else 0)
     tolerance = max(RELATIVE_TOLERANCE * whole, ABSOLUTE_TOLERANCE)
+    improved = ""
+    if may_improve and "device" in changes and changes["device"].high <= tolerance < -changes["device"].low:
+        improved = f" The runtime rounds fewer activations, and changes it by {_spell(changes.pop('device'))}."
     large = {stage: change for stage, change in changes.items() if abs(change.mean) > tolerance}
     # Damage can hit a few windows so hard that the interval spans zero. Doubling the KL is never noise.
     real = [stage for stage, change in large.items() if change.excludes_zero or change.mean > cost.mean]
@@ -63,7 +71,7 @@ def judge(
             f"where {'rounding the weights' if is_static else 'quantization itself'} costs {cost.mean:.3g}.",
         )
 
-    later, unchecked = " and ".join(changes), "" if "device" in changes else " The device stage did not run."
+    later, unchecked = " and ".join(changes), improved if "device" in scores else " The device stage did not run."
     unsure = _unsure(changes, tolerance, f"{RELATIVE_TOLERANCE:.0%}")
     if cost.mean <= ABSOLUTE_TOLERANCE and not unsure:
         return Verdict(None, f"No quality was lost: prepare, {later} match the float model.{unchecked}")

@@ -359,7 +359,8 @@ class Result(View):
         text = check_text(self._model.checkpoint, runtime, not unavailable, self._model.store) if runtime else {}
         rows[-1] |= text
         changes = stage_changes(scores) if "float" in scores else {}
-        verdict = judge(scores, device_failed=failed, is_tuned=self.plan.is_tuned, is_static=bool(self.plan.static))
+        may_improve = bool(runtime and runtime.target.rounds_fewer_activations(self.plan))
+        verdict = judge(scores, failed, self.plan.is_tuned, bool(self.plan.static), may_improve)
         verdict = with_text(verdict, text.get("tokenizer_fault"), text.get("runner_fault"))
         for row in rows:
             row |= changes[row["stage"]].columns("kl_added") if row["stage"] in changes else {}

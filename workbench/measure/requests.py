@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from workbench.base.errors import UserError
+from workbench.data.templates import render_chat
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -51,7 +52,7 @@ class Query(NamedTuple):
         """Through the chat template, if there is one and `chat` is set."""
         if is_chat := bool(chat and tokenizer.chat_template):
             turn = [{"role": "user", "content": prompt}]
-            prompt = tokenizer.apply_chat_template(turn, add_generation_prompt=True, tokenize=False)
+            prompt = render_chat(tokenizer, turn, add_generation_prompt=True)
         if not (tokens := tokenizer.encode(prompt, add_special_tokens=not is_chat, verbose=False)):
             raise UserError("The prompt is empty. Give some text to continue.")
         return cls(prompt, is_chat, tokens)

@@ -4,12 +4,14 @@ import math
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Generator
-from dataclasses import dataclass, fields, replace
+from copy import copy
+from dataclasses import asdict, dataclass, fields
 from importlib import metadata
 from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
 
+from workbench.base.arguments import checking
 from workbench.base.errors import UserError
 from workbench.base.isolation import stream, stream_warm
 from workbench.base.store import Store
@@ -78,7 +80,8 @@ class Target(ABC):
         given = {name: value for name, value in options.items() if value is not None}
         for name in given.keys() - {field.name for field in fields(self)}:
             raise UserError(f"The target {self.name} has no option `{name}`. Leave it out.")
-        return replace(self, **given)
+        checking(type(self).__init__)(changed := copy(self), **asdict(self) | given)
+        return changed
 
     def missing(self) -> str | None:
         """Why nothing can be exported on this machine, if that is so."""
@@ -135,6 +138,10 @@ class Target(ABC):
     def caveat(self, plan: Plan) -> str | None:
         """How its arithmetic departs from the convert stage's."""
         return None
+
+    def rounds_fewer_activations(self, plan: Plan) -> bool:
+        """Than the convert stage does, so that it can be better with no fault."""
+        return False
 
     def layer_mb(self, plan: Plan, layer: str, weights: Format | None = None) -> float:
         """The least that one layer's weights take in the files, in the plan's format or in another."""

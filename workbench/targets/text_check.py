@@ -7,6 +7,7 @@ from typing import Any
 
 from workbench.base.errors import NativeError, UserError
 from workbench.base.isolation import stream
+from workbench.data.templates import render_chat
 from workbench.measure.requests import shared_length
 from workbench.model.checkpoint import load_tokenizer
 from workbench.targets.tokenizer import unicode_form
@@ -80,7 +81,6 @@ def pieces(tokenizer: Any, tokens: Sequence[int]) -> list[str]:
 
 def _texts(source: Any) -> list[tuple[str, bool]]:
     """Each with whether it is a chat, which has its start token already. None has a character that the source lacks."""
-    from jinja2 import TemplateError
 
     def is_known(character: str) -> bool:
         tokens = source.encode(f"a{character}", add_special_tokens=False)
@@ -92,8 +92,8 @@ def _texts(source: Any) -> list[tuple[str, bool]]:
     for first, roles in enumerate(_CHATS if source.chat_template else ()):
         chat = [{"role": role, "content": text} for role, text in zip(roles, samples[2 * first :], strict=False)]
         try:
-            texts.append((source.apply_chat_template(chat, add_generation_prompt=True, tokenize=False), True))
-        except (TemplateError, ValueError):  # it takes no system turn, or none of its templates is the default
+            texts.append((render_chat(source, chat, add_generation_prompt=True), True))
+        except Exception:  # a template is a program: it may take no system turn, or need tools
             continue
     return texts
 

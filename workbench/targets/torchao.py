@@ -94,6 +94,9 @@ class TorchAO(Target):
         found = [tables] * any(any(plan.schemes[table]) for table in (EMBEDDING, HEAD))
         return " ".join(found + [activations] * (block_scheme(plan).activations == Int(8))) or None
 
+    def rounds_fewer_activations(self, plan: Plan) -> bool:
+        return bool(plan.schemes[HEAD].activations)
+
     def end_tokens(self, folder: Path) -> list[int]:
         file = folder / GENERATION if (folder / GENERATION).exists() else folder / CONFIG
         ends = read_json(file).get("eos_token_id")

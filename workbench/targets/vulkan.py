@@ -28,8 +28,11 @@ class Vulkan(ExecuTorch):
                 )
         return None
 
+    def rounds_fewer_activations(self, plan: Plan) -> bool:
+        return any(activations for _, activations in plan.schemes.values())
+
     def caveat(self, plan: Plan) -> str | None:
-        if not any(activations for _, activations in plan.schemes.values()):
+        if not self.rounds_fewer_activations(plan):
             return None
         return "Vulkan rounds activations only in prefill, and only for int4 layers, so it can beat convert."
 

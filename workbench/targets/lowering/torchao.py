@@ -1,7 +1,6 @@
 """Write a Hugging Face checkpoint, a file for each part."""
 
 import json
-import shutil
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
@@ -53,7 +52,7 @@ def write_checkpoint(job: Job, folder: Path, card: str) -> Iterator[dict[str, An
             tensors = {name: part_file.get_tensor(name) for name in part_file.keys()}  # noqa: SIM118
         save_file(tensors, file, metadata)
         index |= dict.fromkeys(tensors, file.name)
-        shutil.rmtree(source)
+        job.store.discard("shards", source.name)
     size = {"total_size": sum(file.stat().st_size for file in files)}
     (folder / "model.safetensors.index.json").write_text(json.dumps({"metadata": size, "weight_map": index}, indent=1))
 
