@@ -41,9 +41,10 @@ def test_a_recipe_a_saved_result_an_export_and_a_baseline_open(stored, monkeypat
     assert wb.Recipe.load(stored / "recipe.toml") == result.recipe
     close = {name: pytest.approx(each, rel=0.02) for name, each in figures["row"].items() if isinstance(each, float)}
     assert result.row() == figures["row"] | close
-    assert result.parity(wb.Export(stored / "export")).rows[-1]["kl"] == pytest.approx(figures["row"]["kl"], rel=0.05)
+    parity = result.parity(wb.Export(stored / "export"))
+    assert (parity.rows[-1]["kl"], parity.blamed) == (pytest.approx(figures["row"]["kl"], rel=0.05), "prepare")
 
-    compared = {"baseline": stored / "baseline.json", "speed_tolerance": 0.99, "context": 64, "prefill": 16}
+    compared = {"baseline": stored / "baseline.json", "speed_tolerance": 0.99, "context": 64}  # of any prefill length
     monkeypatch.chdir(stored)
     (row,) = wb.bench("model", {"mine": stored / "saved"}, **compared, **options(stored)).rows
     assert row["baseline_kl"] == pytest.approx(row["kl"], rel=0.02)

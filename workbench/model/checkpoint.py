@@ -55,7 +55,7 @@ class Checkpoint:
         self.name = str(source)
         local = user_path(source)
         self.folder = local.resolve() if local.is_dir() else _download(self.name, CONFIG)
-        for name in (CONFIG, _GENERATION, _INDEX, "model.safetensors", *TOKENIZER_FILES):
+        for name in (CONFIG, GENERATION, _INDEX, "model.safetensors", *TOKENIZER_FILES):
             check_link(self.folder / name)  # or an optional file would count as absent
         self.label = self.folder.name if local.is_dir() else self.name  # reports travel, so they hold no paths
         store = store.serving(model=self.label)

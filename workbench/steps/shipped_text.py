@@ -19,7 +19,7 @@ def check_text(source: Checkpoint, runtime: Runtime, can_run: bool, store: Store
     key = digest(source.tokenizer_key, tokenizer_key(folder, store), repr(target), code)
 
     def read() -> str | None:
-        return target.tokenizer_fault(source.tokenizer, folder, source.architecture.vocabulary)
+        return target.tokenizer_fault(source.tokenizer, folder)
 
     def write() -> Row:
         queries = {prompt: Query.of(source.tokenizer, prompt, is_chat) for prompt, is_chat in _PROMPTS.items()}

@@ -32,20 +32,20 @@ class ExecuTorch(Target):
             file.write_text(json.dumps(settings | {"fast_tokenizer_files": [_FOR_TRANSFORMERS]}, indent=2))
             rewritten = for_the_runner(backend, vocabulary, " ".join(SAMPLES))
             (folder / TOKENIZER).write_text(json.dumps(rewritten, ensure_ascii=False), encoding="utf-8")
-        if fault := self.tokenizer_fault(source, folder, vocabulary):
+        if fault := self.tokenizer_fault(source, folder):
             raise UserError(
                 f"The tokenizer of {checkpoint.name} does not work in an app. {fault} "
                 "If your app brings a tokenizer of its own, export with own_tokenizer=True, or --own-tokenizer."
             )
         return described | {"unicode_form": unicode_form(backend)}
 
-    def tokenizer_fault(self, source: Any, folder: Path, vocabulary: int) -> str | None:
+    def tokenizer_fault(self, source: Any, folder: Path) -> str | None:
         if self.own_tokenizer:
-            return super().tokenizer_fault(source, folder, vocabulary)
+            return super().tokenizer_fault(source, folder)
         if not hasattr(source, "backend_tokenizer"):
             return f"transformers has no {TOKENIZER} for it."
-        in_the_runner = runner_fault(source, folder / TOKENIZER, vocabulary)
-        return in_the_runner or super().tokenizer_fault(source, folder, vocabulary)
+        in_the_runner = runner_fault(source, folder / TOKENIZER)
+        return in_the_runner or super().tokenizer_fault(source, folder)
 
     def app_notes(self, manifest: dict[str, Any]) -> list[str]:
         notes = [self.limit_note(Lengths(manifest["context"], manifest["prefill"]))]

@@ -107,9 +107,9 @@ class Target(ABC):
         source = checkpoint.tokenizer
         return {"adds_start_token": source.encode("a")[:1] != source.encode("a", add_special_tokens=False)[:1]}
 
-    def tokenizer_fault(self, source: Any, folder: Path, vocabulary: int) -> str | None:
+    def tokenizer_fault(self, source: Any, folder: Path) -> str | None:
         """How the folder's tokenizer, in this target's runtime, departs from the source's in transformers."""
-        return transformers_fault(source, folder, vocabulary)
+        return transformers_fault(source, folder)
 
     def end_tokens(self, folder: Path) -> list[int]:
         """Those on which the runtime stops."""

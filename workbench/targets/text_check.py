@@ -28,12 +28,12 @@ SAMPLES = (
 _CHATS = (["user"], ["user", "assistant", "user"], ["system", "user", "assistant", "user"])
 
 
-def runner_fault(source: Any, file: Path, vocabulary: int) -> str | None:
+def runner_fault(source: Any, file: Path) -> str | None:
     """What the C++ tokenizer of ExecuTorch's runners gets wrong with this tokenizer.json, if anything."""
     form, texts = unicode_form(source.backend_tokenizer), _texts(source)
     texts = [(unicodedata.normalize("NFC", text) if form else text, is_chat) for text, is_chat in texts]
     try:
-        ((read, written),) = stream(f"{__name__}:use_the_runners_tokenizer", file, texts, vocabulary)
+        ((read, written),) = stream(f"{__name__}:use_the_runners_tokenizer", file, texts, len(source))
     except NativeError as error:
         causes = [line.partition("] ")[2] for line in str(error).splitlines() if line.startswith("E tokenizers")]
         return f"ExecuTorch's runner cannot use {file.name} ({(causes or str(error).splitlines())[-1]})."
@@ -59,7 +59,7 @@ def use_the_runners_tokenizer(
     yield [tokenizer.encode(text, int(not is_chat), 0) for text, is_chat in texts], [*map(piece, range(vocabulary))]
 
 
-def transformers_fault(source: Any, folder: Path, vocabulary: int) -> str | None:
+def transformers_fault(source: Any, folder: Path) -> str | None:
     """What transformers gets wrong with the tokenizer and the chat templates in this folder, if anything."""
     try:
         shipped = load_tokenizer(folder)
@@ -69,7 +69,7 @@ def transformers_fault(source: Any, folder: Path, vocabulary: int) -> str | None
         return "The export's chat templates are not the source's."
     texts, reader = _texts(source), "With the export's files, transformers"
     read = [shipped.encode(text, add_special_tokens=not is_chat, verbose=False) for text, is_chat in texts]
-    return _misread(reader, source, texts, read) or _miswritten(reader, source, pieces(shipped, range(vocabulary)))
+    return _misread(reader, source, texts, read) or _miswritten(reader, source, pieces(shipped, range(len(source))))
 
 
 def pieces(tokenizer: Any, tokens: Sequence[int]) -> list[str]:
