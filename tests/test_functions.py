@@ -193,6 +193,15 @@ def test_a_function_that_reads_what_the_key_cannot_cover_is_refused(study, tmp_p
         kl(study, wb.Recipe(transform=lambda weight: (read(), weight)[1]))
 
 
+def test_a_function_cannot_read_through_another_thread(study):
+    def transform(weight):
+        with ThreadPoolExecutor(1) as pool:
+            return weight * pool.submit(lambda: float(os.getenv("FACTOR", "1"))).result()
+
+    with pytest.raises(wb.UserError, match="starts a thread"):
+        kl(study, wb.Recipe(transform=transform))
+
+
 def test_a_function_may_log_write_import_and_be_profiled(study, tmp_path, monkeypatch):
     (tmp_path / "with_a_main.py").write_text("import os\ndef main(): os.getenv('A')\ndef half(w): return w / 2")
     monkeypatch.syspath_prepend(tmp_path)

@@ -35,7 +35,7 @@ def test_the_size_that_is_limited_ranked_and_shown_is_that_of_the_files(target, 
     assert study.best(target=target, prefer="size", **lengths).name == smallest
 
     best = study.best(target=target, max_mb=sizes[smallest], **lengths)
-    assert (best.name, best._shipped_mb) == (smallest, sizes[smallest])
+    assert (best.name, best.mb, best.row()["mb"]) == (smallest, sizes[smallest], sizes[smallest])
     assert best.left_out.keys() == sizes.keys() - {smallest}
     with pytest.raises(wb.UserError, match=f"No recipe fits .* The smallest, {smallest}, takes") as refusal:
         study.best(target=target, max_mb=sizes[smallest] - 1e-6, **lengths)
@@ -53,6 +53,16 @@ def test_every_recipe_that_is_left_out_is_named_with_the_reason(study):
         assert words in best.left_out[name]
         assert f"Left out: {name}. {best.left_out[name]}" in best.reason
         assert f"Left out: {name}." in best._repr_html_()
+
+
+def test_the_closest_recipe_that_a_refusal_names_is_one_that_fits(one_block):
+    study = wb.Study(one_block, evaluation=wb.Text(windows=2))
+    study.run(["int8", "int4-rtn"])
+    size = study["int8"].export("xnnpack").mb - 1e-6
+    with pytest.raises(wb.UserError, match="The closest, int4-rtn,"):
+        study.best(target="xnnpack", max_mb=size, max_kl=1e-12)
+    with pytest.raises(wb.UserError, match="`max_size` is not a limit"):
+        study.best(max_size=5)
 
 
 def test_a_target_checks_the_formats_that_a_budget_chose(one_block):

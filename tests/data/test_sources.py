@@ -25,7 +25,7 @@ def folder_of(folder, contents):
 @pytest.mark.parametrize(
     ("name", "content", "want"),
     [
-        ("a.jsonl.gz", gzip.compress('\ufeff{"text": "grün"}\r\n\r\n{"text": "b"}'.encode()), ["grün", "b"]),
+        ("a.jsonl.gz", gzip.compress('\ufeff{"text": "grün"}\r\n\r\n{"text": "b"}'.encode(), mtime=0), ["grün", "b"]),
         ("a.csv.bz2", bz2.compress(b"id;text\n1;a\n2;b\n"), ["a", "b"]),
         ("a.md.xz", lzma.compress(b"# A\r\n\r\nb"), ["# A\n\nb"]),
         ("a.csv", b'sep=;\r\nid;text\r\n1;"a\r\nb ""c""" \r\n;\r\n2;12" wide;\r\n', ['a\nb "c" ', '12" wide']),
@@ -52,7 +52,7 @@ def test_files(llama, tmp_path, name, content, want):
         ("a.csv", "id,text\n1,a\n".encode("utf-16"), "not UTF-8"),
         ("a.jsonl", b'{"text": "a"}\n\n{"text": "b",}\n', "starts on line 3"),
         ("a.jsonl", b'{"text": "a"}\n\n{"text": 5}\n', r"Row 2 \(line 3\) of a.jsonl"),
-        ("a.jsonl.gz", gzip.compress(b'{"text": "a"}\n')[:-9], "Check that it is whole"),
+        ("a.jsonl.gz", gzip.compress(b'{"text": "a"}\n', mtime=0)[:-9], "Check that it is whole"),
         ("a.parquet", b"PAR1 and no more", "as Parquet"),
     ],
 )

@@ -2,6 +2,7 @@
 
 import json
 import random
+import shutil
 import subprocess
 import sys
 import unicodedata
@@ -144,6 +145,30 @@ def test_parity_ends_with_the_runners_text_and_notices_when_it_is_not_the_progra
     parity = result.parity(export)
     assert (parity.blamed, parity.rows[-1]["kl"] < 1e-6) == ("device", True)
     assert "ExecuTorch's runner fails on it" in parity.verdict
+
+
+@pytest.mark.parametrize("target", ["xnnpack", "torchao"])
+@pytest.mark.parametrize("template", ["{{ raise_exception('It needs a system turn') }}", {"rag": "A", "tool_use": "B"}])
+def test_a_template_that_takes_no_lone_user_turn_still_gets_a_verdict(one_block, tmp_path, template, target):
+    tokenizer = tiny.make_tokenizer()
+    tokenizer.chat_template = template
+    folder = shutil.copytree(one_block, tmp_path / "model", ignore=shutil.ignore_patterns("*.jinja"))
+    tokenizer.save_pretrained(folder)
+    (result,) = wb.Study(folder, evaluation=wb.Text(windows=2)).add("float")
+    assert result.parity(target).blamed is None
+    with pytest.raises(wb.UserError, match=r"rejects a lone user turn.*chat=False"):
+        result.export(target).generate("Hi")
+
+
+@pytest.mark.parametrize("target", ["xnnpack", "torchao"])
+def test_an_export_ships_no_path_and_no_stray_file_of_the_sources_tokenizer(one_block, tmp_path, target):
+    folder = shutil.copytree(one_block, tmp_path / "model")
+    paths = dict.fromkeys(["name_or_path", "tokenizer_file", "special_tokens_map_file"], "/home/someone/private")
+    settings = folder / "tokenizer_config.json"
+    settings.write_text(json.dumps(json.loads(settings.read_text()) | paths))
+    (folder / "tokenizer.backup.json").write_text('"/home/someone/private"')
+    export = wb.Study(folder, evaluation=wb.Text(windows=2)).add("float")[0].export(target)
+    assert [file.name for file in export.folder.iterdir() if b"someone" in file.read_bytes()] == []
 
 
 def test_a_tokenizer_that_the_runner_cannot_have_is_refused_before_any_compute(tmp_path):

@@ -1,6 +1,6 @@
 """Rank recipes, and say which differences are real."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 import numpy as np
 
@@ -48,7 +48,7 @@ def compare(rows: list[Row], scores: Mapping[str, Arrays]) -> list[Row]:
 
 
 def within_limits(
-    rows: list[Row], limits: Mapping[str, float | None], left_out: dict[str, str]
+    rows: list[Row], limits: Mapping[str, float | None], left_out: dict[str, str], fits: Callable[[Row], bool]
 ) -> tuple[list[Row], list[str]]:
     """The rows that keep to every limit, and each limit in words. `left_out` gains the others, each with the reason."""
     phrases = []
@@ -58,14 +58,16 @@ def within_limits(
         if any(row[name] is None for row in rows):
             raise UserError("There is no KL without the float model. Set `max_perplexity` instead.")
         sign, phrase = -1 if name.endswith("tok_s") else 1, _LIMITS[name].format(limit)
-        closest = min(rows, key=lambda row: np.nan_to_num(sign * row[name], nan=np.inf))
+        if not any(sign * row[name] <= sign * limit for row in rows):
+            for closest in filter(fits, sorted(rows, key=lambda row: np.nan_to_num(sign * row[name], nan=np.inf))):
+                raise UserError(
+                    f"No candidate has {phrase}. The closest, {closest['recipe']}, has {closest[name]:.4g}. "
+                    "Loosen a limit, or add a recipe."
+                )
+            return [], phrases
         for row in (row for row in rows if not sign * row[name] <= sign * limit):
             left_out[row["recipe"]] = f"It needs {phrase}, and has {row[name]:.4g}."
-        if not (rows := [row for row in rows if row["recipe"] not in left_out]):
-            raise UserError(
-                f"No candidate has {phrase}. The closest, {closest['recipe']}, has {closest[name]:.4g}. "
-                "Loosen a limit, or add a recipe."
-            )
+        rows = [row for row in rows if row["recipe"] not in left_out]
         phrases.append(phrase)
     return rows, phrases
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -70,6 +70,11 @@ class Result(View):
 
     @property
     def mb(self) -> float:
+        """The size of its weights, or that of its files if `best` chose it for a target."""
+        return self._shipped_mb or self._weights_mb
+
+    @property
+    def _weights_mb(self) -> float:
         """Codes, scales and zero points, and the float tensors at the checkpoint's precision."""
         return self.plan.stored_bits(self._model.checkpoint.float_bits) / 8e6
 
@@ -117,7 +122,8 @@ class Result(View):
             recipe = self.recipe.replace(adapter=self.recipe.adapter.replace(merge=False))
             apart = Result(self._model.with_recipe(recipe), self._pipeline)
             score, unit = ("nll", "the loss per token") if self.plan.is_tuned else ("kl", "KL")
-            found.append(notes.of_merging(apart.mb - self.mb, difference(self.scores(), apart.scores(), score), unit))
+            change = difference(self.scores(), apart.scores(), score)
+            found.append(notes.of_merging(apart.mb - self._weights_mb, change, unit))
         return found
 
     def training(self) -> Training:
@@ -305,7 +311,8 @@ class Result(View):
         self._pipeline.tokenizer_for(self._model, backend)  # it can be refused, and takes no compute
         if self.recipe.max_mb and self.plan:
             self.check(target, **settings)  # again, now that the formats are chosen
-        card = [model_card(self.row(), str(self.recipe), backend.caveat(self.plan))] if target == "torchao" else []
+        plain = replace(self, _shipped_mb=None)  # a card that held the files' size would change that size
+        card = [model_card(plain.row(), str(self.recipe), backend.caveat(self.plan))] if target == "torchao" else []
         return Export(self._pipeline.export(self._model, backend, lengths, *card), store=self._pipeline.store.root)
 
     def parity(
@@ -341,7 +348,7 @@ class Result(View):
 
         scores = {stage: _first_tokens(self.scores(stage), *extent) for stage in pipeline.stages}
         float_mb = self.plan.parameters * pipeline.checkpoint.float_bits / 8e6
-        rows = [self._row(stage, scores[stage], float_mb if stage == "float" else self.mb) for stage in scores]
+        rows = [self._row(stage, scores[stage], float_mb if stage == "float" else self._weights_mb) for stage in scores]
         if export and runtime and not unavailable:
             try:
                 scores["device"] = pipeline.device_scores(runtime, self.name, *extent)
@@ -361,6 +368,9 @@ class Result(View):
         changes = stage_changes(scores) if "float" in scores else {}
         may_improve = bool(runtime and runtime.target.rounds_fewer_activations(self.plan))
         verdict = judge(scores, failed, self.plan.is_tuned, bool(self.plan.static), may_improve)
+        if verdict.blamed == "device" and export and "architecture" not in export.manifest:
+            doubt = "This export does not record its config.json, so an edit of the model's since then looks the same."
+            verdict = verdict._replace(sentence=f"{verdict.sentence} {doubt}")
         verdict = with_text(verdict, text.get("tokenizer_fault"), text.get("runner_fault"))
         for row in rows:
             row |= changes[row["stage"]].columns("kl_added") if row["stage"] in changes else {}
@@ -386,11 +396,6 @@ class Result(View):
         """Another model's or recipe's file would look like a fault of the device stage."""
         manifest = export.manifest
         recorded = manifest | {"recipe": as_recipe(manifest["recipe"]).model_dump(mode="json")}
-        if setting := self._model.draft.architecture.first_difference(manifest.get("architecture", {})):
-            raise UserError(
-                f"{export.folder} was made when the model's config.json was different, in its {setting}. "
-                "Use the config that it had then, or export again."
-            )
         for name, value in self._model.origin().items():
             if recorded.get(name) != value:
                 raise UserError(
@@ -399,11 +404,14 @@ class Result(View):
                     f"{manifest['calibration'] or 'nothing'}. "
                     "Use the same, or export again."
                 )
+        if setting := self._model.draft.architecture.first_difference(manifest.get("architecture", {})):
+            raise UserError(
+                f"{export.folder} was made when the model's config.json was different, in its {setting}. "
+                "Use the config that it had then, or export again."
+            )
 
     def blocks(self) -> list[Block]:
         reason, row = (self.reason or "").splitlines(), self.row()
-        if self._shipped_mb:
-            row |= {"mb": self._shipped_mb, "bits_per_weight": self._shipped_mb * 8e6 / self.plan.parameters}
         facts = Facts({"Recipe": f"{self.name}: {self.recipe}"} | quality_facts(row))
         return [*map(Lead, reason[:1]), facts, *map(Note, [*reason[1:], *self.notes()])]
 

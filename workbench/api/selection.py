@@ -26,8 +26,11 @@ class Selection:
     ) -> None:
         self.target, self.max_mb, self.settings = target, max_mb, settings
         options = {name: each for name, each in settings.items() if name not in ("context", "prefill")}
-        if not target and any(each is not None for each in settings.values()):
-            raise UserError("Lengths and options are those of an export. Name its target, as in target='xnnpack'.")
+        for name in (name for name, each in settings.items() if each is not None and not target):
+            raise UserError(
+                f"`{name}` is not a limit that best knows. If it is a setting of an export, name the target too, "
+                "as in target='xnnpack'."
+            )
         self.backend = find_target(target).with_options(**options) if target else None
         self.results = {result.name: result for result in results}
         self.left_out: dict[str, str] = {}
@@ -110,10 +113,10 @@ class Selection:
         self._leave_out_refused()
         quantized = self.candidates
         rows = [result.row() for result in quantized if self._could_fit(result)]
-        rows, phrases = within_limits(rows, quality, self.left_out) if rows else ([], [])
+        rows, phrases = within_limits(rows, quality, self.left_out, self._fits) if rows else ([], [])
         needs_speed = prefer == "speed" or any(each is not None for each in speed.values())
         if needs_speed and (rows := [self._speed(row["recipe"]) | row for row in rows if self._fits(row)]):
-            rows, more = within_limits(rows, speed, self.left_out)
+            rows, more = within_limits(rows, speed, self.left_out, self._fits)
             phrases += more
 
         if prefer == "size":

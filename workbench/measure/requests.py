@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from workbench.base.errors import UserError
+from workbench.base.errors import UserError, first_line
 from workbench.data.templates import render_chat
 
 if TYPE_CHECKING:
@@ -52,7 +52,13 @@ class Query(NamedTuple):
         """Through the chat template, if there is one and `chat` is set."""
         if is_chat := bool(chat and tokenizer.chat_template):
             turn = [{"role": "user", "content": prompt}]
-            prompt = render_chat(tokenizer, turn, add_generation_prompt=True)
+            try:
+                prompt = render_chat(tokenizer, turn, add_generation_prompt=True)
+            except Exception as error:  # a template is a program, and can raise anything
+                raise UserError(
+                    f"The model's chat template rejects a lone user turn: {first_line(error)}. "
+                    "Write the prompt out in full, and pass chat=False."
+                ) from None
         if not (tokens := tokenizer.encode(prompt, add_special_tokens=not is_chat, verbose=False)):
             raise UserError("The prompt is empty. Give some text to continue.")
         return cls(prompt, is_chat, tokens)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import re
 import shutil
 from functools import cached_property
@@ -34,7 +35,7 @@ TOKENIZER_FILES = (
     "chat_template.jinja",
     "chat_template.json",
     "additional_chat_templates/*.jinja",
-    "tokenizer.*.json",
+    "tokenizer.[0-9]*.json",
 )
 CONFIG, GENERATION = "config.json", "generation_config.json"
 _INDEX = "model.safetensors.index.json"
@@ -192,10 +193,19 @@ class Checkpoint:
         """Write the tokenizer and its chat templates, with a tokenizer.json if transformers can make one."""
         if not (self.folder / "tokenizer.json").exists():
             self.tokenizer.save_pretrained(folder)
-            return
-        for file in self.tokenizer_files:
-            (copy := folder / file.relative_to(self.folder)).parent.mkdir(exist_ok=True)
-            shutil.copyfile(file, copy)
+        else:
+            for file in self.tokenizer_files:
+                (copy := folder / file.relative_to(self.folder)).parent.mkdir(exist_ok=True)
+                shutil.copyfile(file, copy)
+        edit_tokenizer_settings(folder)
+
+
+def edit_tokenizer_settings(folder: Path, **added: Any) -> None:
+    """Add to tokenizer_config.json, and take out the paths that older versions of transformers left there."""
+    settings = read_json(file) if (file := folder / "tokenizer_config.json").exists() else {}
+    edited = {name: each for name, each in settings.items() if not name.endswith(("name_or_path", "_file", "_dir"))}
+    if edited | added != settings:
+        file.write_text(json.dumps(edited | added, indent=2))
 
 
 def tokenizer_files(folder: Path) -> list[Path]:

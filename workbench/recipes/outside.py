@@ -1,7 +1,7 @@
 """Notice when a user's function reads what its fingerprint cannot cover: the environment, files or the clock.
 
-It is watched as it runs, and only in its own thread. Reading its code instead would also condemn the parts of a
-user's module that the function never calls.
+It is watched as it runs, and only in its own thread, so it may start no other. Reading its code instead would also
+condemn the parts of a user's module that the function never calls.
 """
 
 import functools
@@ -24,9 +24,11 @@ _READS = {  # by qualified name. safetensors opens files without Python's knowle
     **dict.fromkeys([*_CLOCKS, "datetime.now", "datetime.today", "datetime.utcnow", "date.today"], "the clock"),
     **dict.fromkeys(["stat", "safe_open.get_tensor", "safe_open.get_tensors", "safe_open.get_slice"], "a file"),
 }
+_STARTS = {"start_new_thread", "start_joinable_thread", "fork", "fork_exec"}
 _OTHER_SOURCES = {"subprocess.Popen": "the output of", "os.system": "the output of", "socket.connect": "from"}
 _EVENTS = {"open": "the file", "os.listdir": "the folder", "os.scandir": "the folder"} | _OTHER_SOURCES
 _GO_BETWEENS = {"os", "posixpath", "ntpath", "genericpath", "pathlib", "collections", "safetensors"}
+_GO_BETWEENS |= {"threading", "concurrent", "multiprocessing", "joblib"}
 _LOADING_CODE = ("importlib", "linecache", "torch._", "triton", "numba")  # imports, warnings and compilers
 _SYSTEM_FILES = ("/proc", "/sys", "/dev")
 _watched = threading.local()
@@ -35,13 +37,15 @@ _watched = threading.local()
 def call_watched(name: str, function: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:
     """The refusal comes after the call, where the function cannot catch it."""
     _listen_for_files()
-    here, found, profiler = sys._getframe(), list[str](), sys.getprofile()
+    here, found, started, profiler = sys._getframe(), list[str](), list[str](), sys.getprofile()
 
     def on_call(frame: FrameType, event: str, builtin: Any) -> None:
         if event == "c_call" or (event == "call" and frame.f_globals is vars(os)):
             called = builtin.__qualname__ if builtin else frame.f_code.co_qualname
             if called in _READS and _is_asked_by_user(frame, here):
                 found.append(_READS[called])
+            if called in _STARTS and _is_asked_by_user(frame, here):
+                started.append(called)
 
     _watched.call = here, found
     sys.setprofile(on_call)
@@ -50,6 +54,11 @@ def call_watched(name: str, function: Callable[..., Any], /, *arguments: Any, **
     finally:
         getattr(profiler, "enable", functools.partial(sys.setprofile, profiler))()  # cProfile's is no function
         _watched.call = None
+    if started:
+        raise UserError(
+            f"{name} starts a thread or a process, and what that reads cannot be seen, so a stored result could go "
+            "out of date unnoticed. Do the work in the function itself: torch already uses every core."
+        )
     if found:
         raise UserError(
             f"{name} reads {found[0]} as it runs, so a stored result could go out of date unnoticed. "

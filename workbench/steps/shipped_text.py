@@ -1,6 +1,8 @@
 """The end of the device stage: does an app get the right text from the shipped files?"""
 
-from workbench.base.errors import NativeError
+from contextlib import suppress
+
+from workbench.base.errors import NativeError, UserError
 from workbench.base.keys import digest, version_of
 from workbench.base.store import Store
 from workbench.base.values import Row
@@ -22,7 +24,10 @@ def check_text(source: Checkpoint, runtime: Runtime, can_run: bool, store: Store
         return target.tokenizer_fault(source.tokenizer, folder)
 
     def write() -> Row:
-        queries = {prompt: Query.of(source.tokenizer, prompt, is_chat) for prompt, is_chat in _PROMPTS.items()}
+        queries = {}
+        for prompt, is_chat in _PROMPTS.items():
+            with suppress(UserError):  # a template may need a system turn, or tools
+                queries[prompt] = Query.of(source.tokenizer, prompt, is_chat)
         fitting = {prompt: query for prompt, query in queries.items() if len(query.tokens) < runtime.context}
         asked = [(query, min(_NEW_TOKENS, runtime.context - len(query.tokens))) for query in fitting.values()]
         written = runtime.try_writing(asked)

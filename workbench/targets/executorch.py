@@ -6,8 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from workbench.base.errors import UserError
-from workbench.base.values import read_json
-from workbench.model.checkpoint import Checkpoint
+from workbench.model.checkpoint import Checkpoint, edit_tokenizer_settings
 from workbench.targets.folder import TOKENIZER
 from workbench.targets.target import Lengths, Target
 from workbench.targets.text_check import SAMPLES, runner_fault
@@ -23,13 +22,13 @@ class ExecuTorch(Target):
     def write_tokenizer(self, checkpoint: Checkpoint, folder: Path) -> dict[str, Any]:
         described, source = super().write_tokenizer(checkpoint, folder), checkpoint.tokenizer
         source.save_pretrained(folder)  # its class can depend on the model's config.json, which is not here
+        edit_tokenizer_settings(folder)
         if self.own_tokenizer:
             return described
         backend, vocabulary = getattr(source, "backend_tokenizer", None), checkpoint.architecture.vocabulary
         if backend:
             (folder / TOKENIZER).replace(folder / _FOR_TRANSFORMERS)
-            settings = read_json(file := folder / "tokenizer_config.json")
-            file.write_text(json.dumps(settings | {"fast_tokenizer_files": [_FOR_TRANSFORMERS]}, indent=2))
+            edit_tokenizer_settings(folder, fast_tokenizer_files=[_FOR_TRANSFORMERS])
             rewritten = for_the_runner(backend, vocabulary, " ".join(SAMPLES))
             (folder / TOKENIZER).write_text(json.dumps(rewritten, ensure_ascii=False), encoding="utf-8")
         if fault := self.tokenizer_fault(source, folder):
