@@ -51,7 +51,7 @@ def within_limits(
     rows: list[Row], limits: Mapping[str, float | None], left_out: dict[str, str], fits: Callable[[Row], bool]
 ) -> tuple[list[Row], list[str]]:
     """The rows that keep to every limit, and each limit in words. `left_out` gains the others, each with the reason."""
-    phrases = []
+    phrases: list[str] = []
     for name, limit in limits.items():
         if limit is None:
             continue
