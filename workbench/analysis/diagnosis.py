@@ -148,7 +148,7 @@ def suggest(plan: Plan, layers: list[Row]) -> tuple[Recipe | None, str]:
     if isinstance(recipe.rounding, Nearest | HQQ) and is_coarse and not has_nf4:
         changes["rounding"] = GPTQ()
         reasons.append("round with GPTQ, which adds no bytes")
-    can_rotate = not (recipe.rotation or isinstance(recipe.adapter, PEFT))
+    can_rotate = not (recipe.rotation or isinstance(recipe.adapter, PEFT) or plan.architecture.why_not_dense)
     # One layer that costs most of it is better left in float: a rotation would spread its outlier over the weights.
     rotates = can_rotate and _activation_share([row for row in layers if row["share"] <= 0.5]) >= _LARGE_SHARE
     if plan.static and _activation_share(layers) >= _LARGE_SHARE:  # a static graph has no float layers to turn to

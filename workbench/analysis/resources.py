@@ -18,8 +18,8 @@ class Needs(NamedTuple):
 
 def estimate(plan: Plan, calibration_tokens: int, evaluation_tokens: int) -> Needs:
     a, rounding = plan.architecture, plan.recipe.rounding
-    shapes = a.matrices(a.blocks[0]).values()
-    block, table, widest = sum(r * c for r, c in shapes), a.vocabulary * a.width, max(a.mlp_width, a.width)
+    shapes = max((a.matrices(block).values() for block in a.blocks), key=lambda each: sum(r * c for r, c in each))
+    block, table, widest = sum(r * c for r, c in shapes), a.vocabulary * a.width, a.widest_input
     rounded = {layer: plan.shapes[layer] for part in a.parts for layer in plan.own_codes(part)}
     weights = sum(rows * columns for rows, columns in rounded.values())
 

@@ -1,6 +1,7 @@
-"""What can run on this machine, and whether our decoder agrees with transformers on a given model."""
+"""What can run on this machine, and whether our float stage agrees with transformers on a given model."""
 
 from importlib import metadata
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,7 @@ from workbench.base.quiet import quiet_imports
 from workbench.base.store import Store
 from workbench.data.text import Text
 from workbench.methods.layers import FloatLayers
-from workbench.model.decoder import Head
+from workbench.model.families import parse_config
 from workbench.runtimes.launch import cannot_run, describe_host
 from workbench.steps.pipeline import Pipeline
 from workbench.steps.scoring import hidden_states
@@ -46,10 +47,13 @@ def _logit_error(pipeline: Pipeline) -> float:
         raise UserError(f"{pipeline.checkpoint.name} has no float weights for transformers to run. Check its source.")
     checkpoint, tokens = pipeline.checkpoint, pipeline.texts.evaluation.tokens[:1, :128]
     layers = FloatLayers(checkpoint, "cpu")
-    ours = Head(checkpoint.architecture, layers)(torch.from_numpy(hidden_states(layers, tokens, "Running")))
+    ours = layers.network.head()(torch.from_numpy(hidden_states(layers, tokens, "Running")))
     with quiet_imports():
-        from transformers import AutoModelForCausalLM
+        from workbench.model.skeleton import model_class
 
-        oracle = AutoModelForCausalLM.from_pretrained(checkpoint.folder, dtype=torch.float32, use_safetensors=True)
+        if checkpoint.fine_tune and not find_spec("peft"):
+            raise UserError("transformers needs PEFT to load this model's adapters. Run: pip install peft")
+        loader = model_class(parse_config(checkpoint.settings))
+        oracle = loader.from_pretrained(checkpoint.folder, dtype=torch.float32, weights_only=True)
     theirs = oracle(torch.from_numpy(tokens)).logits
     return float((ours - theirs).abs().max() / theirs.abs().max())

@@ -14,7 +14,7 @@ from workbench.base.store import Store
 from workbench.display.blocks import Block, Facts, Lead, Table, View
 from workbench.display.profile import Profile
 from workbench.measure.requests import Query
-from workbench.model.checkpoint import load_tokenizer, tokenizer_key
+from workbench.model.tokenizer_files import load_tokenizer, tokenizer_key
 from workbench.runtimes.adb import Phone
 from workbench.runtimes.launch import Runtime, on_this_machine
 from workbench.runtimes.phone import on_phone

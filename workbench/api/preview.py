@@ -1,11 +1,11 @@
 """What a model will see of a text or a task, read by the code that trains and scores on it."""
 
 from pathlib import Path
+from typing import Any
 
 from workbench.base.arguments import checked
 from workbench.base.errors import UserError
 from workbench.base.store import Store
-from workbench.base.values import read_json
 from workbench.data.documents import read_documents
 from workbench.data.examples import LONGEST_CHAT, tokenize_chat, training_notes
 from workbench.data.questions import read_questions
@@ -13,7 +13,8 @@ from workbench.data.tasks import Task, as_task
 from workbench.data.text import Text, as_text
 from workbench.data.windows import opening_tokens
 from workbench.display.preview import Preview, TaskPreview, TextPreview
-from workbench.model.checkpoint import CONFIG, folder_without_weights, load_tokenizer
+from workbench.model.checkpoint import without_weights
+from workbench.model.tokenizer_files import load_tokenizer
 
 
 @checked
@@ -31,15 +32,15 @@ def preview(
     if task or isinstance(source, Task):
         if options or isinstance(source, Text):
             raise UserError("`column`, `split` and `Text` are for text. Give a task by its name or its file.")
-        folder_without_weights(model, Store(store))  # questions are worded alike for all models, but a typo is named
+        without_weights(model, Store(store))  # questions are worded alike for all models, but a typo is named
         return _preview_task(as_task(source))
     text = as_text(source).replace(**options)
     text.file("calibration")  # a wrong path is refused before any download
-    return _preview_text(text, folder_without_weights(model, Store(store)))
+    return _preview_text(text, *without_weights(model, Store(store)))
 
 
-def _preview_text(text: Text, folder: Path) -> TextPreview:
-    config, tokenizer = read_json(folder / CONFIG), load_tokenizer(folder)
+def _preview_text(text: Text, config: dict[str, Any], folder: Path) -> TextPreview:
+    tokenizer = load_tokenizer(folder)
     longest = min(LONGEST_CHAT, (config.get("text_config") or config).get("max_position_embeddings", LONGEST_CHAT))
     reading, opening = read_documents(text, "calibration", tokenizer), opening_tokens(tokenizer)
     if not reading.documents:

@@ -99,9 +99,7 @@ class Result(View):
         """The whole model at the float, prepare or convert stage: tokens [B, T] to logits [B, T, V]."""
         from torch import nn
 
-        from workbench.model.decoder import Decoder
-
-        decoder = Decoder(self._pipeline.layers(self._model, stage))
+        decoder = self._pipeline.layers(self._model, stage).network.whole()
         for parameter in (*decoder.layers.parameters(), *decoder.head.parameters()):
             parameter.requires_grad_(type(parameter) is nn.Parameter)  # torchao's tensors take no gradient
         return decoder
@@ -249,7 +247,9 @@ class Result(View):
                 "Export the result, or train on a plain backbone."
             )
         check_new_folder(folder)
-        write_adapters(folder, self._model.adapters(), plan.ranks, self._pipeline.checkpoint.label)
+        write_adapters(
+            folder, self._model.adapters(), plan.ranks, self._pipeline.checkpoint.label, plan.architecture.path
+        )
 
     def _row(self, stage: str, scores: Arrays, mb: float) -> dict[str, Any]:
         pipeline, (windows, length) = self._pipeline, scores["nll"].shape

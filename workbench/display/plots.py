@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from collections import defaultdict
 from typing import TYPE_CHECKING, Any
 
@@ -180,15 +181,20 @@ def heat_map(rows: list[Row], column: str, label: str, ax: Axes | None = None) -
 
     ax = _styled(ax, "y")
     ax.grid(visible=False)
-    found = {(int(name[2]), name[-1]): row[column] for row in rows if len(name := row["layer"].split(".")) == 5}
-    blocks = range(max(found)[0] + 1)
+    found: dict[tuple[int, str], float] = {}
+    for row in rows:
+        if named := re.fullmatch(r"model\.layers\.(\d+)\.(.+)", row["layer"]):
+            place = int(named[1]), re.sub(r"^(self_attn|mlp)\.(?=\w+_proj$)|\.\d+(?=\.)|_proj$", "", named[2])
+            found[place] = max(row[column], found.get(place, 0))  # of a block's experts
+    blocks, kinds = range(max(found)[0] + 1), {kind for _, kind in found}
+    names = [name for name in _PROJECTIONS if name in kinds] + sorted(kinds - set(_PROJECTIONS))
     sizes = [value for value in found.values() if 0 < value < math.inf] or [1.0]
     top, bottom = max(sizes), min(max(min(sizes), max(sizes) / 1000), max(sizes) / 2)
-    values = [[max(found[block, f"{name}_proj"], bottom) for block in blocks] for name in _PROJECTIONS]
+    values = [[max(found.get((block, name), 0), bottom) for block in blocks] for name in names]
     colors = colormaps["YlOrRd"].with_extremes(bad="black")  # NaN
     image = ax.imshow(values, colors, LogNorm(bottom, top), aspect="auto", interpolation="nearest")
     ax.figure.colorbar(image, ax=ax, pad=0.015)
-    _label_rows(ax, _PROJECTIONS)
+    _label_rows(ax, names)
     ax.set(xlabel="Block")
     ax.set_title(label, loc="left", fontsize=10)
     ax.locator_params(axis="x", integer=True)

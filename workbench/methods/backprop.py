@@ -1,12 +1,8 @@
-"""The whole model in one differentiable pass, built afresh from its layers for each call."""
+"""Whether a backward pass holds the whole model, or builds each block afresh."""
 
-from functools import partial
-
-from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
+from torch import nn
 
 from workbench.methods.layers import FloatLayers, Relayed
-from workbench.model.decoder import Block, Embed
 from workbench.model.plan import Plan
 
 _CHECKPOINTING_FROM = 500_000_000  # parameters
@@ -27,15 +23,3 @@ class Kept(Relayed):
         if (kind, name) not in self.built:
             self.built[kind, name] = super().module(kind, name)
         return self.built[kind, name]
-
-
-def run_blocks(layers: FloatLayers, tokens: Tensor, checkpointing: bool) -> Tensor:
-    """The input of the head. With checkpointing, one block's weights and activations are held at a time."""
-
-    def run(name: str, x: Tensor) -> Tensor:
-        return Block(layers.architecture, name, layers)(x)
-
-    x = Embed(layers.architecture, layers)(tokens)
-    for name in layers.architecture.blocks:
-        x = checkpoint(partial(run, name), x, use_reentrant=False) if checkpointing else run(name, x)
-    return x

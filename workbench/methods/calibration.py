@@ -4,19 +4,18 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from itertools import groupby
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from workbench.base.progress import track
 from workbench.methods.codes import Codes, round_activations
 from workbench.methods.gptq import Solver
 from workbench.methods.layers import FloatLayers, Linear
 from workbench.methods.stages import CacheRounded, PreparedLayers
-from workbench.model.decoder import Block, Embed, Head
-from workbench.model.walk import batches
+from workbench.model.network import Routed, Walk, batches
 from workbench.recipes.options import GPTQ
 from workbench.recipes.recipe import HEAD
 
-_GRAM_TILE = 192
+_GRAM_TILE, _TOKENS_PER_INPUT = 192, 0.25
 Finished = Callable[[str], Codes] | None  # the codes of a part that an interrupted run had already rounded
 
 
@@ -37,57 +36,49 @@ def gram(inputs: Iterable[Tensor]) -> Tensor:
     return total
 
 
-def token_factors(importance: Mapping[str, Tensor], layers: Iterable[str]) -> tuple[Tensor, ...]:
+def token_factors(
+    importance: Mapping[str, Tensor], layers: Iterable[str], routed: Routed | None = None
+) -> tuple[Tensor, ...]:
     """What to multiply each batch of inputs by, [B, T, 1], so that X'X weights tokens by their importance.
 
     The weight is its square root: in full, a handful of tokens would be the whole sample.
     """
     total = torch.stack([importance[f"{layer}.tokens"] for layer in layers]).sum(0)
-    return batches((total / total.mean()).nan_to_num(1.0).pow(0.25)[..., None])
+    total = total.flatten()[None, routed.tokens] if routed else total
+    factors = (total / total.mean()).nan_to_num(1.0).pow(0.25)[..., None]
+    return (factors,) if routed else batches(factors)
 
 
-class Stream:
-    """The calibration text on its way through one model. `inputs` are batches of [B, T, width] where it has got to."""
-
-    def __init__(self, source: FloatLayers, first: FloatLayers, tokens: Tensor) -> None:
-        self.source = source
-        self.inputs = list(map(Embed(source.architecture, first), batches(tokens.to(source.device))))
-        self.residuals: list[Tensor] = []
-
-    def enter(self, name: str) -> None:
-        self.block = Block(self.source.architecture, name, self.source)
-        self.passes = [self.block.steps(x) for x in self.inputs]
-
-    def advance(self) -> tuple[str, ...]:
-        """Run up to the block's next linear layers, and return their names. There are none at its end."""
-        # Only the paused passes now hold the old inputs, so each is freed as its pass moves on.
-        self.inputs, self.residuals = [], []
-        for each in self.passes:
-            linears, x, residual = next(each)
-            self.inputs.append(x)
-            self.residuals += [] if residual is None else [residual]
-        if not linears:
-            self.passes = []
-        return linears
-
-    def enter_head(self) -> None:
-        head = Head(self.source.architecture, self.source)
-        self.inputs = [head.input(head.norm(x)) for x in self.inputs]
+def distrust(hessian: Tensor, tokens: int) -> None:
+    """Few tokens show correlations that are not there, so an expert's rounding then tends to that to nearest."""
+    diagonal = hessian.diagonal()
+    diagonal.add_(diagonal + diagonal.mean(), alpha=_TOKENS_PER_INPUT * len(diagonal) / (tokens + 1))
 
 
 def float_inputs(source: FloatLayers, tokens: Tensor, description: str) -> Iterator[tuple[list[str], list[Tensor]]]:
     """Each group of linear layers in turn, the head last, with the batches of input that they share."""
-    stream = Stream(source, source, tokens)
+    walk = source.network.walk(tokens.to(source.device))
     for block in track(source.architecture.blocks, description, "block"):
-        stream.enter(block)
-        while linears := stream.advance():
-            yield [f"{block}.{linear}" for linear in linears], stream.inputs
-    stream.enter_head()
-    yield [HEAD], stream.inputs
+        walk.enter(block)
+        while layers := walk.advance():
+            yield layers, walk.inputs
+    walk.enter_head()
+    yield [HEAD], walk.inputs
 
 
-class QuantizedStream(Stream):
-    """Rounds the weights of `source`: to new scales, or if `grids` gives codes, onto theirs."""
+class _Unrounded(CacheRounded):
+    """Float blocks after the prepared embedding."""
+
+    def __init__(self, source: FloatLayers, prepared: PreparedLayers) -> None:
+        super().__init__(source, prepared.plan)
+        self.prepared = prepared
+
+    def embedding(self, name: str) -> nn.Module:
+        return self.prepared.embedding(name)
+
+
+class QuantizedStream:
+    """Rounds the weights of `source` as text reaches them: to new scales, or if `grids` gives codes, onto theirs."""
 
     def __init__(
         self,
@@ -98,25 +89,25 @@ class QuantizedStream(Stream):
         importance: Mapping[str, Tensor] | None = None,
         grids: Callable[[str], Codes] | None = None,
     ) -> None:
-        super().__init__(CacheRounded(source, prepared.plan), prepared, tokens)
+        self.source, self.walk = source, _Unrounded(source, prepared).network.walk(tokens.to(source.device))
         self.plan, self.options, self.importance, self.grids = prepared.plan, options, importance, grids
 
-    def settle(self, name: str, linears: tuple[str, ...], exact: Stream | None, finished: Finished) -> dict[str, Codes]:
-        """Round the layers that the stream has reached, and put them in its block."""
-        layers = {f"{name}.{linear}": linear for linear in linears}
+    def settle(self, layers: list[str], exact: Walk | None, finished: Finished) -> dict[str, Codes]:
+        """Round the layers that the walk has reached, and put them in its model."""
         pending = [layer for layer in layers if self.plan.schemes[layer].weights]
         codes = {layer: finished(layer) for layer in pending} if finished else self.round(pending, exact)
-        for layer, linear in layers.items():
+        for layer in layers:
             weight = codes[layer].dequantize() if layer in codes else self.source.weight(layer)
-            rounded = Linear(weight, self.source.bias(layer), self.plan.schemes[layer].activations)
-            self.block.set_submodule(linear, rounded)
+            self.walk.replace(layer, Linear(weight, self.source.bias(layer), self.plan.schemes[layer].activations))
         return codes
 
-    def round(self, layers: list[str], exact: Stream | None) -> dict[str, Codes]:
+    def round(self, layers: list[str], exact: Walk | None) -> dict[str, Codes]:
         """Round layers that share the current input. Those in one format go through as one matrix."""
         if not layers:
             return {}
         hessian, drift, residual_drift = self._moments(layers, exact if self.options.refit else None)
+        if self.walk.routed:
+            distrust(hessian, len(self.walk.routed.tokens))
         solver, codes = Solver(hessian, drift, self.options), {}
         del hessian
         if self.grids:
@@ -132,27 +123,34 @@ class QuantizedStream(Stream):
                 codes[layer] = together.rows(start, start := start + size)
         return codes
 
-    def _moments(self, layers: list[str], exact: Stream | None) -> tuple[Tensor, Tensor | None, Tensor | None]:
+    def _factors(self, layers: list[str]) -> tuple[Tensor, ...] | None:
+        """An expert's error counts for as much as the router lets its output count."""
+        routed = self.walk.routed
+        if self.importance:
+            return token_factors(self.importance, layers, routed)
+        return (routed.shares[None, :, None],) if routed else None
+
+    def _moments(self, layers: list[str], exact: Walk | None) -> tuple[Tensor, Tensor | None, Tensor | None]:
         """X'X for the rounded inputs X, and E'X for the errors E of the inputs and of the residual stream."""
         architecture, activations = self.plan.architecture, self.plan.schemes[layers[0]].activations
-        factors = token_factors(self.importance, layers) if self.importance else None
-        first = self.inputs[0]
+        walk, factors = self.walk, self._factors(layers)
+        first = walk.inputs[0]
         drift = first.new_zeros(first.shape[-1], first.shape[-1]) if exact else None
-        follows_residual = exact and self.residuals and self.options.loss_aware
+        follows_residual = exact and walk.residuals and self.options.loss_aware
         residual_drift = first.new_zeros(architecture.width, first.shape[-1]) if follows_residual else None
 
         def weighted(batch: Tensor, index: int) -> Tensor:
             return (batch * factors[index] if factors else batch).flatten(0, 1)
 
         def inputs() -> Iterator[Tensor]:
-            for index, batch in enumerate(self.inputs):
+            for index, batch in enumerate(walk.inputs):
                 rounded = round_activations(batch, activations) if activations else batch
                 x = weighted(rounded, index)
                 if exact and drift is not None:
                     drift.addmm_(weighted(exact.inputs[index] - rounded, index).T, x)
                 if exact and residual_drift is not None:
-                    error = weighted(exact.residuals[index] - self.residuals[index], index)
-                    residual_drift.addmm_(error.T, x, alpha=1 / architecture.residual_scale)
+                    error = weighted(exact.residuals[index] - walk.residuals[index], index)
+                    residual_drift.addmm_(error.T, x, alpha=1 / architecture.dense.residual_scale)
                 yield x
 
         return gram(inputs()), drift, residual_drift
@@ -163,26 +161,29 @@ class Calibration:
 
     def __init__(self, source: FloatLayers, quantized: list[QuantizedStream], tokens: Tensor) -> None:
         self.quantized = quantized
-        self.exact = Stream(source, source, tokens) if any(each.options.refit for each in quantized) else None
-        self.streams: list[Stream] = [*quantized, *([self.exact] if self.exact else [])]
+        refits = any(each.options.refit for each in quantized)
+        self.exact = source.network.walk(tokens.to(source.device)) if refits else None
+        self.walks = [each.walk for each in quantized] + ([self.exact] if self.exact else [])
 
     def block(self, name: str, finished: list[Finished]) -> list[dict[str, Codes]]:
         """Move past one block, and return each recipe's codes for it."""
-        for stream in self.streams:
-            stream.enter(name)
+        for walk in self.walks:
+            walk.enter(name)
         results: list[dict[str, Codes]] = [{} for _ in self.quantized]
-        while linears := self._advance():
+        while layers := self._advance():
             for codes, stream, done in zip(results, self.quantized, finished, strict=True):
-                codes |= stream.settle(name, linears, self.exact, done)
+                codes |= stream.settle(layers, self.exact, done)
         return results
 
-    def _advance(self) -> tuple[str, ...]:
-        for stream in self.streams:
-            linears = stream.advance()
-        return linears
+    def _advance(self) -> list[str]:
+        if self.exact:
+            self.exact.advance()
+        for stream in self.quantized:
+            layers = stream.walk.advance(self.exact if stream.options.refit else None)
+        return layers
 
     def head(self) -> list[dict[str, Codes]]:
         if any(each.plan.own_codes(HEAD) for each in self.quantized):
-            for stream in self.streams:
-                stream.enter_head()
+            for walk in self.walks:
+                walk.enter_head()
         return [each.round(each.plan.own_codes(HEAD), self.exact) for each in self.quantized]

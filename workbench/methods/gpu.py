@@ -54,7 +54,12 @@ def gpu_tensor(codes: Codes, scheme: Scheme, dtype: torch.dtype) -> Tensor:
         from torchao import quantization as ao
         from torchao.quantization.quantize_ import workflows
 
-    values, scales, block = codes.values, codes.scales, [1, codes.format.group or codes.values.shape[1]]
+    values, scales, block = (
+        codes.values,
+        codes.scales,
+        [1] * (codes.values.ndim - 1),
+    )  # a bank of experts has three axes
+    block.append(codes.format.group or values.shape[-1])
     if scheme.weights == FP8():
         if not scheme.activations:
             return ao.Float8Tensor(values, scales, block, dtype=dtype)

@@ -75,7 +75,7 @@ class _GraphLayers(Relayed):
     def online(self, site: Site) -> nn.Module:
         if site not in self.hadamards:
             return super().online(site)
-        return _Hadamard(self.hadamards[site], self.architecture.shape_at(site), self.device)
+        return _Hadamard(self.hadamards[site], self.architecture.dense.shape_at(site), self.device)
 
 
 class _OpenCache:
@@ -111,7 +111,7 @@ class _OpenBlock(nn.Module):
 
 def trace_part(layers: PreparedLayers, part: str) -> tuple[fx.GraphModule, dict[str, Product]]:
     """The part's graph, and its quantized products by the name of their weight in it."""
-    a, module = layers.architecture, build_part(layers.architecture, part, _GraphLayers(layers))
+    a, module = layers.architecture.dense, build_part(layers.architecture.dense, part, _GraphLayers(layers))
     new, past = 3, 2
     shapes: list[tuple[int, ...]] = [(1, new) if part == EMBEDDING else (1, new, a.width)]
     if isinstance(module, Block):

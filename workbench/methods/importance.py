@@ -10,9 +10,9 @@ import torch
 from torch import Tensor, nn
 
 from workbench.base.progress import track
-from workbench.methods.backprop import Kept, run_blocks
+from workbench.methods.backprop import Kept
 from workbench.methods.layers import FloatLayers, Relayed
-from workbench.model.decoder import Head
+from workbench.model.passes import routed_tokens
 from workbench.recipes.recipe import EMBEDDING
 
 
@@ -22,7 +22,8 @@ class Watched(Relayed):
     def __init__(self, base: FloatLayers, tokens: Tensor) -> None:
         super().__init__(base)
         # Allocated up front: small tensors kept between the large ones would stop the heap from being reused.
-        shapes = self.architecture.matrices() | {EMBEDDING: (self.architecture.width, 0)}
+        shapes = self.architecture.matrices()
+        shapes[EMBEDDING] = shapes[EMBEDDING][::-1]
         self.by_token = {name: torch.zeros(tokens.shape, device=self.device) for name in shapes}
         self.by_channel = {name: torch.zeros(outputs, device=self.device) for name, (outputs, _) in shapes.items()}
         self.tokens, self.window = tokens.to(self.device), 0
@@ -35,7 +36,7 @@ class Watched(Relayed):
 
     def _watch(self, layer: nn.Module, name: str) -> nn.Module:
         def hook(_layer: nn.Module, inputs: tuple[Tensor], output: Tensor) -> None:
-            output.requires_grad_().register_hook(partial(self._record, name))
+            output.requires_grad_().register_hook(partial(self._record, name, routed_tokens()))
             self.observe(name, inputs[0], output)
 
         layer.register_forward_hook(hook)
@@ -44,20 +45,20 @@ class Watched(Relayed):
     def observe(self, name: str, x: Tensor, output: Tensor) -> None:
         """Called after each layer has run, for a subclass to record more."""
 
-    def _record(self, name: str, gradient: Tensor) -> None:
+    def _record(self, name: str, routed: Tensor | None, gradient: Tensor) -> None:
         squares = gradient.square()
-        self.by_token[name][self.window] = squares.sum(-1)[0]
+        self.by_token[name][self.window, slice(None) if routed is None else routed] = squares.sum(-1)[0]
         self.by_channel[name] += squares.sum((0, 1))
 
 
 @torch.enable_grad()
 def backpropagate(watched: Watched, checkpointing: bool, description: str) -> dict[str, Tensor]:
     """ "<layer>.tokens" [N, T] is each token's |g|^2, and "<layer>.channels" [out] is each output's share of it."""
-    layers = watched if checkpointing else Kept(watched)
-    head, generator = Head(watched.architecture, layers), torch.Generator().manual_seed(0)
+    network = (watched if checkpointing else Kept(watched)).network
+    head, generator = network.head(), torch.Generator().manual_seed(0)
     for index, window in enumerate(track(watched.tokens.split(1), description, "window")):
         watched.window = index
-        logits = head(run_blocks(layers, window, checkpointing))
+        logits = head(network.hidden_with_gradients(window, checkpointing))
         gradient = logits.detach().softmax(-1)
         cumulative = gradient.cumsum(-1)
         draws = torch.rand(*window.shape, 1, generator=generator).to(watched.device) * cumulative[..., -1:]

@@ -7,9 +7,11 @@ from torch import Tensor, nn
 from workbench.methods.codes import round_activations
 from workbench.methods.hadamard import Hadamard
 from workbench.methods.speed import linear
-from workbench.model.architecture import Site
+from workbench.model.architecture import Dense, Site
 from workbench.model.checkpoint import Checkpoint
 from workbench.model.decoder import RMSNorm, build_part
+from workbench.model.dense_network import DenseNetwork
+from workbench.model.network import Network
 from workbench.recipes.formats import Format
 
 
@@ -83,7 +85,7 @@ class FloatLayers:
         return self.checkpoint.tensor(f"{name}.bias").to(self.device) if has_bias else None
 
     def gain(self, name: str) -> Tensor:
-        return self.weight(name) + self.architecture.norm_offset
+        return self.weight(name) + self.architecture.dense.norm_offset
 
     def bridge(self) -> Tensor | None:
         """A matrix [D, D] between the final norm and the head."""
@@ -96,7 +98,7 @@ class FloatLayers:
         return Table(self.weight(name))
 
     def norm(self, name: str) -> nn.Module:
-        return RMSNorm(self.gain(name), self.architecture.norm_eps)
+        return RMSNorm(self.gain(name), self.architecture.dense.norm_eps)
 
     def online(self, site: Site) -> nn.Module:
         if site == "head_input" and (bridge := self.bridge()) is not None:
@@ -104,7 +106,15 @@ class FloatLayers:
         return Hadamard(self.hadamards[site]) if site in self.hadamards else nn.Identity()
 
     def part(self, name: str) -> nn.Module:
-        return build_part(self.architecture, name, self)
+        return build_part(self.architecture.dense, name, self)
+
+    @property
+    def network(self) -> Network:
+        if isinstance(self.architecture, Dense):
+            return DenseNetwork(self)
+        from workbench.model.transformers_network import TransformersNetwork
+
+        return TransformersNetwork(self.checkpoint.skeleton(self.device), self)
 
 
 class Derived(FloatLayers):

@@ -29,7 +29,7 @@ INPUT_SITES: dict[str, Site] = {
 
 def fixed_rotations(plan: Plan) -> dict[str, Tensor]:
     """ "R1", and "<block>.R2" for each block, as far as the plan has them."""
-    architecture, options = plan.architecture, plan.recipe.rotation
+    architecture, options = plan.architecture.dense, plan.recipe.rotation
     options = options if isinstance(options, QuaRot | SpinQuant) else QuaRot()
     sizes = {"R1": architecture.width} if "R1" in plan.rotations else {}
     sizes |= {f"{block}.R2": architecture.head_dim for block in architecture.blocks if "R2" in plan.rotations}
@@ -56,7 +56,7 @@ class Rotated(Derived):
         return self.residual if name.endswith(("o_proj", "down_proj")) else None
 
     def weight(self, name: str) -> Tensor:
-        weight, norm = self.base.weight(name), self.architecture.input_norm(name)
+        weight, norm = self.base.weight(name), self.architecture.dense.input_norm(name)
         if name.endswith("o_proj"):
             weight = _turn(weight, self.rotations.get(f"{part_of(name)}.R2"))
         elif name == EMBEDDING or (name == HEAD and self.tied):

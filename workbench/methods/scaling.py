@@ -12,7 +12,7 @@ from workbench.methods.calibration import float_inputs, gram
 from workbench.methods.layers import Derived, FloatLayers
 from workbench.methods.rotation import online_weight
 from workbench.methods.rounding import round_weight
-from workbench.model.architecture import Architecture, part_of
+from workbench.model.architecture import Dense, part_of
 from workbench.model.plan import Plan
 from workbench.recipes.options import AWQ, SmoothQuant
 from workbench.recipes.recipe import HEAD
@@ -20,7 +20,7 @@ from workbench.recipes.recipe import HEAD
 _WIDEST_RATIO = 100.0  # to the typical channel, so that a dead one cannot blow up the layer before it
 
 
-def _producer(architecture: Architecture, layer: str) -> str | None:
+def _producer(architecture: Dense, layer: str) -> str | None:
     """The norm or layer whose output channels are this layer's input channels."""
     if layer.endswith("o_proj"):
         return f"{part_of(layer)}.self_attn.v_proj"
@@ -29,14 +29,14 @@ def _producer(architecture: Architecture, layer: str) -> str | None:
     return None if layer == HEAD else architecture.input_norm(layer)
 
 
-def _by_value_head(architecture: Architecture, layer: str, channels: Tensor) -> Tensor:
+def _by_value_head(architecture: Dense, layer: str, channels: Tensor) -> Tensor:
     """[sharers, channels of the producer]: several query heads read each value head."""
     if not layer.endswith("o_proj"):
         return channels[None]
     return channels.view(architecture.kv_heads, -1, architecture.head_dim).transpose(0, 1).flatten(1)
 
 
-def _for_reader(architecture: Architecture, layer: str, scales: Tensor) -> Tensor:
+def _for_reader(architecture: Dense, layer: str, scales: Tensor) -> Tensor:
     if not layer.endswith("o_proj"):
         return scales
     sharers = architecture.heads // architecture.kv_heads
@@ -52,8 +52,8 @@ class Scaled(Derived):
 
     def weight(self, name: str) -> Tensor:
         weight = self.base.weight(name)
-        if producer := _producer(self.architecture, name):
-            weight = weight * _for_reader(self.architecture, name, self.scales[producer])
+        if producer := _producer(self.architecture.dense, name):
+            weight = weight * _for_reader(self.architecture.dense, name, self.scales[producer])
         return weight / self.scales[name][:, None] if name in self.scales else weight
 
     def bias(self, name: str) -> Tensor | None:
@@ -66,7 +66,7 @@ class Scaled(Derived):
 
 @torch.no_grad()
 def find_scales(source: FloatLayers, plan: Plan, tokens: Tensor, description: str) -> dict[str, Tensor]:
-    options, architecture, found = plan.recipe.scaling, plan.architecture, {}
+    options, architecture, found = plan.recipe.scaling, plan.architecture.dense, {}
     for layers, inputs in float_inputs(source, tokens, description):
         if not (producer := _producer(architecture, layers[0])):
             continue
@@ -93,10 +93,10 @@ def _search(plan: Plan, weights: dict[str, Tensor], inputs: list[Tensor], grid: 
     """The power of the inputs' mean magnitudes at which rounding changes the layers' outputs least."""
     first, hessian = next(iter(weights)), gram(inputs)
     magnitudes = torch.stack([x.abs().sum((0, 1)) for x in inputs]).sum(0)
-    magnitudes = _relative(_by_value_head(plan.architecture, first, magnitudes).mean(0))
+    magnitudes = _relative(_by_value_head(plan.architecture.dense, first, magnitudes).mean(0))
 
     def error(scales: Tensor) -> float:
-        scales, total = _for_reader(plan.architecture, first, scales), 0.0
+        scales, total = _for_reader(plan.architecture.dense, first, scales), 0.0
         for layer, weight in weights.items():
             if format := plan.schemes[layer].weights:
                 rounded = round_weight(online_weight(weight * scales, layer, plan.hadamards), format).dequantize()

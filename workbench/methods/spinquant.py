@@ -83,7 +83,11 @@ class _Sampled(Watched):
     def rotation_before(self, layer: str) -> str | None:
         if layer.endswith("o_proj"):
             return f"{part_of(layer)}.R2" if "R2" in self.plan.rotations else None
-        return "R1" if "R1" in self.plan.rotations and layer != HEAD and self.architecture.input_norm(layer) else None
+        return (
+            "R1"
+            if "R1" in self.plan.rotations and layer != HEAD and self.architecture.dense.input_norm(layer)
+            else None
+        )
 
     def keep(self, rotation: str | None, format: Format | None, is_weight: bool, x: Tensor, fisher: Tensor) -> None:
         if rotation and format and not isinstance(format, FP8):  # whose error does not depend on the range
@@ -100,7 +104,7 @@ class _Sampled(Watched):
         def at_output(gradient: Tensor) -> None:
             self.input_energy[name] += float((gradient.square().sum(-1) * x_values.square().sum(-1)).sum())
             if values is not None and "R2" in self.plan.rotations:
-                heads = values.unflatten(-1, (-1, self.architecture.head_dim))
+                heads = values.unflatten(-1, (-1, self.architecture.dense.head_dim))
                 fisher = gradient.reshape(heads.shape).square().sum(-1)
                 self.keep(f"{part_of(name)}.R2", self.plan.token_cache, False, heads, fisher)
 

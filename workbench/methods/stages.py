@@ -80,7 +80,8 @@ class PreparedLayers(CacheRounded):
         size = _WEIGHTS_AT_ONCE // codes.values.shape[1]
         if name != HEAD or len(codes.values) <= size or codes.nested:
             return build(codes, self.bias(name))
-        return Slices(build(codes.rows(start, start + size), None) for start in range(0, len(codes.values), size))
+        starts, bias = range(0, len(codes.values), size), self.bias(name)
+        return Slices(build(codes.rows(at, at + size), None if bias is None else bias[at : at + size]) for at in starts)
 
     def rounded_weight(self, name: str) -> Tensor:
         """What its codes stand for, or the float weight of a layer that has none."""

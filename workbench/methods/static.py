@@ -11,7 +11,7 @@ from workbench.base.progress import track
 from workbench.methods.graphs import Product, trace_part
 from workbench.methods.quantizer import HTPQuantizer, MinMaxObserver
 from workbench.methods.stages import PreparedLayers
-from workbench.model.architecture import Architecture, part_of
+from workbench.model.architecture import Dense, part_of
 from workbench.model.caches import Branching, Cache, EndToEnd, KVCache, NoCache, visible
 from workbench.model.decoder import Rope
 from workbench.recipes.formats import Static
@@ -22,7 +22,7 @@ MASKED, _QUERIES_AT_ONCE = -1e30, 512
 _HEADROOM = 1.5  # other text goes beyond the calibration text's extremes, and 16 bits can spare half a bit
 
 
-def _free_earlier_graphs(architecture: Architecture) -> None:
+def _free_earlier_graphs(architecture: Dense) -> None:
     """torch and torchao remember the device of every graph that they have seen, and so keep its float weights."""
     from torch.ao.quantization.fx.utils import assert_and_get_unique_device
     from torchao.utils import _assert_and_get_unique_device
@@ -36,13 +36,13 @@ def _free_earlier_graphs(architecture: Architecture) -> None:
 def _prepare(layers: PreparedLayers, part: str) -> tuple[fx.GraphModule, dict[str, Product]]:
     from torchao.quantization.pt2e.quantize_pt2e import prepare_pt2e
 
-    _free_earlier_graphs(layers.architecture)
+    _free_earlier_graphs(layers.architecture.dense)
     plan, (graph, products) = layers.plan, trace_part(layers, part)
     assert plan.static
     cache = plan.recipe.kv_cache if isinstance(plan.recipe.kv_cache, Static) else plan.static
     if part in (EMBEDDING, HEAD):  # 8 bits cannot hold logits
         return prepare_pt2e(graph, HTPQuantizer(16, 16, 1, products)), products
-    gain = plan.architecture.attention_of(part).rope_gain
+    gain = plan.architecture.dense.attention_of(part).rope_gain
     return prepare_pt2e(graph, HTPQuantizer(plan.static.bits, cache.bits, gain, products)), products
 
 
@@ -64,7 +64,7 @@ def _range_of(graph: fx.GraphModule, node: fx.Node) -> list[float]:
 @torch.no_grad()
 def calibrate_ranges(layers: PreparedLayers, tokens: Tensor, description: str) -> Ranges:
     """Also gives each linear layer's "<layer>.input" and "<layer>.output", for diagnosis."""
-    architecture, ranges, depth = layers.architecture, Ranges(), 0.0
+    architecture, ranges, depth = layers.architecture.dense, Ranges(), 0.0
     windows = list(tokens.to(layers.device).split(1))
     for part in track(architecture.parts, description, "block"):
         graph, products = _prepare(layers, part)
@@ -91,7 +91,7 @@ def calibrate_ranges(layers: PreparedLayers, tokens: Tensor, description: str) -
 class StaticBlock(nn.Module):
     """A block's graph, behind `Block`'s way of being called."""
 
-    def __init__(self, architecture: Architecture, name: str, graph: fx.GraphModule) -> None:
+    def __init__(self, architecture: Dense, name: str, graph: fx.GraphModule) -> None:
         super().__init__()
         self.graph, self.kind = graph, architecture.attention_of(name)
         self.no_past = (2, 1, 0, architecture.kv_heads, architecture.head_dim)
@@ -136,7 +136,7 @@ class _Rows(nn.Module):
         return self.graph(x.reshape(1, -1, *x.shape[len(leading) :])).reshape(*leading, -1)
 
 
-def _wrap(architecture: Architecture, part: str, graph: fx.GraphModule) -> nn.Module:
+def _wrap(architecture: Dense, part: str, graph: fx.GraphModule) -> nn.Module:
     return _Rows(graph, int(part == HEAD)) if part in (EMBEDDING, HEAD) else StaticBlock(architecture, part, graph)
 
 
@@ -171,7 +171,7 @@ class StaticLayers(PreparedLayers):
         return convert_pt2e(graph), products
 
     def part(self, name: str) -> nn.Module:
-        return _wrap(self.architecture, name, self.convert(name)[0])
+        return _wrap(self.architecture.dense, name, self.convert(name)[0])
 
     def rounding(self, layer: str, side: str) -> Callable[[Tensor], Tensor]:
         assert self.plan.static

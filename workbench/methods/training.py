@@ -14,12 +14,9 @@ from torch import Tensor
 from workbench.base.progress import progress_bar
 from workbench.base.store import Store
 from workbench.base.values import Row
-from workbench.methods.backprop import run_blocks
 from workbench.methods.layers import FloatLayers
 from workbench.methods.ranks import place, summed
 from workbench.methods.storage import load_tensors, save_tensors
-from workbench.model.decoder import Head
-from workbench.model.walk import final_hidden
 
 Loss = Callable[[int], tuple[Tensor, float]]  # for a step: what to minimize, and the figure to report
 _VALIDATIONS = 4  # in a run, besides the one at its start
@@ -40,7 +37,7 @@ class Objective:
     def __init__(self, source: FloatLayers, training: list[Batch], validation: list[Batch]) -> None:
         self.training, self.validation, self.device = training, validation, source.device
         self.tokens_per_batch = _counted(training) / max(1, len(training))
-        self.head = Head(source.architecture, source) if validation[0].teacher is not None else None
+        self.head = source.network.head() if validation[0].teacher is not None else None
 
     @classmethod
     @torch.no_grad()
@@ -49,7 +46,7 @@ class Objective:
     ) -> "Objective":
         """From batches of windows, [B, T]."""
         tokens = torch.cat([validation, *training]).to(source.device)
-        hidden = final_hidden(source, tokens, f"{name}: running the teacher")
+        hidden = source.network.hidden(tokens, f"{name}: running the teacher")
         sizes = [len(each) for each in (validation, *training)]
         first, *others = map(Batch, *(each.split(sizes) for each in (tokens, torch.ones_like(tokens).bool(), hidden)))
         return cls(source, others, [first])
@@ -79,7 +76,8 @@ class Objective:
         return "KL" if self.head else "loss"
 
     def total(self, layers: FloatLayers, batch: Batch, checkpointing: bool = False) -> Tensor:
-        logits = Head(layers.architecture, layers)(run_blocks(layers, batch.tokens, checkpointing)[batch.counted])
+        network = layers.network
+        logits = network.head()(network.hidden_with_gradients(batch.tokens, checkpointing)[batch.counted])
         if self.head is None or batch.teacher is None:
             return F.cross_entropy(logits, batch.tokens.roll(-1, 1)[batch.counted], reduction="sum")
         with torch.no_grad():

@@ -1,18 +1,20 @@
-"""One dense decoder for every family. Layers are known by their Hugging Face names.
+"""Our own graph for models of the Llama kind. Layers are known by their Hugging Face names.
 
 B is the batch, T the tokens, D the width, H the heads (or key-value heads) and E the head size.
 """
 
 from collections.abc import Generator
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from itertools import accumulate
+from typing import Any, NamedTuple, Protocol
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from workbench.model.architecture import Architecture, AttentionKind, Site
-from workbench.model.caches import Cache, NoCache
+from workbench.model.architecture import Architecture, AttentionKind, Dense, Site
+from workbench.model.caches import Cache, EndToEnd, KVCache, NoCache
+from workbench.model.network import Whole
 from workbench.recipes.recipe import EMBEDDING, HEAD
 
 
@@ -27,10 +29,11 @@ class Layers(Protocol):
         ...
 
 
-class Parts(Protocol):
+class Parts(Layers, Protocol):
     """Supplies whole parts, which take and give what `Embed`, `Block` and `Head` do."""
 
     architecture: Architecture
+    device: str
 
     def part(self, name: str) -> nn.Module: ...
 
@@ -65,7 +68,7 @@ def scaled(x: Tensor, factor: float) -> Tensor:
 
 
 class Attention(nn.Module):
-    def __init__(self, architecture: Architecture, name: str, layers: Layers) -> None:
+    def __init__(self, architecture: Dense, name: str, layers: Layers) -> None:
         super().__init__()
         self.architecture = architecture
         self.q_proj, self.k_proj, self.v_proj, self.o_proj = (layers.linear(f"{name}.{p}_proj") for p in "qkvo")
@@ -85,7 +88,7 @@ class Attention(nn.Module):
 
 
 class MLP(nn.Module):
-    def __init__(self, architecture: Architecture, name: str, layers: Layers) -> None:
+    def __init__(self, architecture: Dense, name: str, layers: Layers) -> None:
         super().__init__()
         self.gate_proj, self.up_proj, self.down_proj = (
             layers.linear(f"{name}.{p}_proj") for p in ("gate", "up", "down")
@@ -107,7 +110,7 @@ class Step(NamedTuple):
 
 
 class Block(nn.Module):
-    def __init__(self, architecture: Architecture, name: str, layers: Layers) -> None:
+    def __init__(self, architecture: Dense, name: str, layers: Layers) -> None:
         super().__init__()
         self.kind = architecture.attention_of(name)
         self.sandwich, self.residual_scale = architecture.sandwich_norms, architecture.residual_scale
@@ -158,7 +161,7 @@ class Block(nn.Module):
 class Embed(nn.Module):
     """The first part: tokens [B, T] to [B, T, D]."""
 
-    def __init__(self, architecture: Architecture, layers: Layers) -> None:
+    def __init__(self, architecture: Dense, layers: Layers) -> None:
         super().__init__()
         self.embed_tokens, self.scale = layers.embedding(EMBEDDING), architecture.embedding_scale
         self.output = layers.online("embedding_output")
@@ -170,7 +173,7 @@ class Embed(nn.Module):
 class Head(nn.Module):
     """The last part: [..., D] to logits."""
 
-    def __init__(self, architecture: Architecture, layers: Layers) -> None:
+    def __init__(self, architecture: Dense, layers: Layers) -> None:
         super().__init__()
         self.norm, self.lm_head, self.scale = layers.norm("model.norm"), layers.linear(HEAD), architecture.logit_scale
         self.input = layers.online("head_input")
@@ -179,17 +182,19 @@ class Head(nn.Module):
         return scaled(self.lm_head(self.input(self.norm(x))), self.scale)
 
 
-def build_part(architecture: Architecture, name: str, layers: Layers) -> nn.Module:
+def build_part(architecture: Dense, name: str, layers: Layers) -> nn.Module:
     if name in (EMBEDDING, HEAD):
         return (Head if name == HEAD else Embed)(architecture, layers)
     return Block(architecture, name, layers)
 
 
-class Decoder(nn.Module):
+class Decoder(Whole):
     """All the parts at once. Scoring and calibration build them one at a time instead."""
 
     def __init__(self, parts: Parts) -> None:
         super().__init__()
+        self.device, architecture = parts.device, parts.architecture.dense
+        self.kinds = [architecture.attention_of(name) for name in architecture.blocks]
         self.embed = parts.part(EMBEDDING)
         self.layers = nn.ModuleList(map(parts.part, parts.architecture.blocks))
         self.head = parts.part(HEAD)
@@ -199,3 +204,16 @@ class Decoder(nn.Module):
         for index, block in enumerate(self.layers):
             x = block(x, caches[index] if caches else None)
         return self.head(x)
+
+    def new_cache(self, context: int) -> list[KVCache]:
+        return [KVCache(kind.window, context) for kind in self.kinds]
+
+    def step(self, unread: list[list[int]], caches: list[Any]) -> Tensor:
+        """The sequences lie end to end, so a step for several costs about the same as for one."""
+        sizes = [len(tokens) for tokens in unread]
+        spans = [each[0].start + torch.arange(size) for each, size in zip(caches, sizes, strict=True)]
+        positions = torch.cat(spans).to(self.device)
+        x = self.embed(torch.tensor([[token for tokens in unread for token in tokens]], device=self.device))
+        for block, kind, of_block in zip(self.layers, self.kinds, zip(*caches, strict=True), strict=True):
+            x = block(x, EndToEnd(of_block, sizes), Rope.at(positions, kind))
+        return self.head(x[0, [end - 1 for end in accumulate(sizes)]])

@@ -1,12 +1,17 @@
-"""From a Hugging Face config to an Architecture. A new family is one row of FAMILIES."""
+"""From a Hugging Face config to an Architecture. A row of FAMILIES makes a family `Dense`, which phones can run."""
 
+import inspect
+import json
 import math
 import re
+import tempfile
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
-from workbench.base.errors import UserError
-from workbench.model.architecture import Architecture, AttentionKind
+from workbench.base.errors import UserError, first_line
+from workbench.base.quiet import quiet_imports
+from workbench.model.architecture import Architecture, AttentionKind, Dense
 
 
 def _attention_biases(config: Any) -> dict[str, Any]:
@@ -44,7 +49,7 @@ FAMILIES: dict[str, Callable[[Any], dict[str, Any]]] = {
     "granite": _granite,
     "gemma3_text": _gemma3,
 }
-MULTIMODAL = {"gemma3": "gemma3_text"}
+_WITH_TOWERS = ("gemma3",)
 ROPE_TYPES = ("default", "linear", "llama3", "yarn")  # the others change their frequencies with the input's length
 ACTIVATIONS = ("silu", "gelu_pytorch_tanh")
 
@@ -53,45 +58,119 @@ _UNIMPLEMENTED = ("final_logit_softcapping", "attn_logit_softcapping", "use_bidi
 # Notes left by other tools, and settings for training or sampling. None of them changes the logits.
 _HARMLESS = re.compile(
     r"_.*|transformers.*|unsloth.*|is_llama_config|.*_token_ids?|.*dropout.*|gradient_checkpointing|pretraining_tp"
+    r"|dtype|torch_dtype|use_cache|architectures|auto_map"
     r"|cache_implementation|sliding_window_pattern|task_specific_params|max_(sequence_)?length|(model_)?name"
 )
 
 
+class _NotDense(Exception):
+    pass
+
+
 def check_supported(raw: dict[str, Any]) -> None:
     """The refusals that need no import of transformers."""
-    family = raw.get("model_type")
-    if family not in FAMILIES and family not in MULTIMODAL:
-        raise UserError(
-            f"Unsupported model type {family!r}. Use a model of type: {', '.join([*FAMILIES, *MULTIMODAL])}."
-        )
+    if not isinstance(raw.get("model_type"), str):
+        raise UserError("config.json has no model_type. Use a folder from save_pretrained().")
     if raw.get("quantization_config") or raw.get("quantization"):
         raise UserError("This checkpoint is already quantized. Use the float checkpoint that it was made from.")
 
 
 def read_architecture(raw: dict[str, Any]) -> Architecture:
-    from transformers import CONFIG_MAPPING
+    with quiet_imports():
+        config = _parse(raw)
+        try:
+            return _describe(config)
+        except _NotDense as reason:
+            obstacle = str(reason)
+        except UserError:
+            raise
+        except Exception as error:  # its RoPE code raises many kinds
+            raise _rejected(error) from None
+        from workbench.model.discovery import discover
 
+        try:
+            return discover(
+                config, {name: each for name, each in raw.items() if not _HARMLESS.fullmatch(name)}, obstacle
+            )
+        except UserError:
+            raise
+        except Exception as error:  # any model's own code
+            raise UserError(
+                f"This model of type {config.model_type!r} cannot be run layer by layer: {first_line(error)}. "
+                "Check its config.json, or use another model."
+            ) from error
+
+
+def parse_config(settings: dict[str, Any]) -> Any:
+    """Without its choice of kernels, which can name code on the hub."""
+    from transformers import AutoConfig
+
+    def without_kernels(options: dict[str, Any]) -> dict[str, Any]:
+        return {
+            name: each
+            for name, each in options.items()
+            if not name.endswith(("attn_implementation", "experts_implementation"))
+        }
+
+    with tempfile.TemporaryDirectory() as folder:
+        (Path(folder) / "config.json").write_text(
+            json.dumps(json.loads(json.dumps(settings), object_hook=without_kernels))
+        )
+        config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    config.name_or_path = ""
+    return config
+
+
+def _parse(raw: dict[str, Any]) -> Any:
+    import transformers
+
+    family, classes = raw["model_type"], raw.get("architectures") or []
+    is_known = family in transformers.CONFIG_MAPPING
+    if raw.get("auto_map") and not (is_known and all(name in dir(transformers) for name in classes)):
+        raise UserError(
+            f"This model of type {family!r} needs code of its own from the hub, which is never run. "
+            "Use a version of it that transformers has built in."
+        )
+    if not is_known:
+        raise UserError(
+            f"transformers {transformers.__version__} has no model of type {family!r}. "
+            "Check config.json, or upgrade transformers."
+        )
     try:
-        return _describe(CONFIG_MAPPING[raw["model_type"]].from_dict(dict(raw)))
-    except UserError:
-        raise
-    except Exception as error:  # its validators and its RoPE code raise many kinds
-        raise UserError(f"transformers rejects config.json: {' '.join(str(error).split())}. Correct it.") from None
+        return parse_config(raw)
+    except Exception as error:  # its validators raise many kinds
+        raise _rejected(error) from None
 
 
-def _describe(whole: Any) -> Architecture:
+def _rejected(error: Exception) -> UserError:
+    return UserError(f"transformers rejects config.json: {' '.join(str(error).split())}. Correct it.")
+
+
+def _is_read(option: str, config: Any) -> bool:
+    """Whether transformers' code for this model names an option that its config does not declare."""
+    import transformers
+
+    own = Path(inspect.getfile(type(config))).parent.glob("modeling_*.py")
+    shared = (
+        Path(transformers.__file__).with_name(f"{name}_utils.py") for name in ("masking", "cache", "modeling_rope")
+    )
+    reading = re.compile(rf"""config(\.|, ["']){re.escape(option)}\b""")
+    return any(reading.search(file.read_text(encoding="utf-8")) for file in (*own, *shared))
+
+
+def _describe(whole: Any) -> Dense:
     config: Any = whole.get_text_config()
+    if config.model_type not in FAMILIES or whole.model_type not in (config.model_type, *_WITH_TOWERS):
+        raise _NotDense(f"this one is of type {whole.model_type!r}")
     known = type(config)().to_dict().keys()
     for option, value in config.to_dict().items():
-        is_off = value is None or value is False
-        if not is_off and (option in _UNIMPLEMENTED or (option not in known and not _HARMLESS.fullmatch(option))):
-            raise UserError(
-                f"The config option {option!r} is not implemented. "
-                "If it does not affect the model's output, remove it from config.json in a local copy."
-            )
+        is_off = value is None or (value is False and option != "is_causal")
+        is_extra = option not in known and not _HARMLESS.fullmatch(option)
+        if not is_off and ((option in _UNIMPLEMENTED and option in known) or (is_extra and _is_read(option, config))):
+            raise _NotDense(f"this one has the config option {option!r}")
     activation = config.hidden_activation if "hidden_activation" in known else config.hidden_act
     if activation not in ACTIVATIONS:
-        raise UserError(f"The activation {activation!r} is not implemented. Use a model with one of {ACTIVATIONS}.")
+        raise _NotDense(f"this one has the activation {activation!r}")
 
     if config.max_position_embeddings < 16:
         raise UserError("The config option 'max_position_embeddings' must be 16 or more. Correct it.")
@@ -116,20 +195,18 @@ def _describe(whole: Any) -> Architecture:
         "attention_scale": head_dim**-0.5,
         "activation": activation,
     }
-    return Architecture(**common | FAMILIES[config.model_type](config))
+    return Dense(**common | FAMILIES[config.model_type](config))
 
 
 def _attention_kind(config: Any, layer_type: str, head_dim: int) -> AttentionKind:
     if layer_type not in ("full_attention", "sliding_attention"):
-        raise UserError(f"The layer type {layer_type!r} is not implemented. Use full or sliding attention.")
+        raise _NotDense(f"this one has layers of type {layer_type!r}")
     per_type = layer_type in config.rope_parameters
     rope = config.rope_parameters[layer_type] if per_type else config.rope_parameters
     if rope["rope_type"] not in ROPE_TYPES:
-        raise UserError(
-            f"The RoPE type {rope['rope_type']!r} is not implemented. Use a model with one of {ROPE_TYPES}."
-        )
+        raise _NotDense(f"this one has RoPE of type {rope['rope_type']!r}")
     if rope.get("partial_rotary_factor", 1) != 1:
-        raise UserError("The config option 'partial_rotary_factor' is not implemented. Use a model with full RoPE.")
+        raise _NotDense("this one has the config option 'partial_rotary_factor'")
     if rope["rope_type"] == "default":
         frequencies, gain = [rope["rope_theta"] ** (-index / head_dim) for index in range(0, head_dim, 2)], 1.0
     else:

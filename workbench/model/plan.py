@@ -48,12 +48,19 @@ class Plan:
         self.static = recipe.activations if isinstance(recipe.activations, Static) else None
         self.token_cache = None if isinstance(recipe.kv_cache, Static) else recipe.kv_cache
         self.tied = architecture.tied and not self.static  # a static graph stores its head apart in any case
+        self._check_architecture()
         self._check_formats()
         self._check_methods()
         self.rotations, self.omitted_rotations = self._choose_rotations()
+        self.scaling = None if architecture.why_not_dense else recipe.scaling
         self.hadamards = released.hadamards if released else self._hadamard_blocks()
         self.ranks = released.ranks if released else ranks or self._adapter_ranks()  # before any merging
         self._check_static()
+
+    def _check_architecture(self) -> None:
+        if (reason := self.architecture.why_not_dense) and (self.static or self.recipe.kv_cache):
+            what = "Static activations need" if self.static else "A quantized KV cache needs"
+            raise UserError(f"{what} a model of the Llama kind, and {reason}. Leave that out.")
 
     def _check_static(self) -> None:
         recipe, static = self.recipe, self.static
@@ -78,7 +85,7 @@ class Plan:
             if not any(matches(pattern, layer) for layer in self.shapes):
                 raise UserError(
                     f"The override {pattern!r} matches no layer. Use parts of a name such as "
-                    f"'{self.architecture.blocks[-1]}.mlp.down_proj', with * as a wildcard."
+                    f"'{list(self.shapes)[-2]}', with * as a wildcard."
                 )
         for layer, (weights, _) in self.schemes.items():
             if weights and weights.group and self.shapes[layer][1] % weights.group:
@@ -115,9 +122,12 @@ class Plan:
 
     def _choose_rotations(self) -> tuple[list[str], dict[str, str]]:
         """The fused and online rotations to apply, and the reason for each one that is asked for and left out."""
-        rotation, architecture = self.recipe.rotation, self.architecture
+        rotation = self.recipe.rotation
+        if not rotation or self.architecture.why_not_dense:
+            return [], {}
         if not isinstance(rotation, SpinQuant | QuaRot):
-            return ["R2"] if rotation else [], {}
+            return ["R2"], {}
+        architecture = self.architecture.dense
         obstacles = {
             "R1": architecture.sandwich_norms and "the norms after each branch would change the model",
             "R3": not self.recipe.kv_cache and "it serves only a quantized KV cache",
@@ -130,7 +140,9 @@ class Plan:
 
     def _hadamard_blocks(self) -> dict[Site, int]:
         """The size of the blocks of each online transform: a power of two that divides the width there."""
-        a, is_online = self.architecture, isinstance(self.recipe.rotation, OnlineHadamard)
+        if self.architecture.why_not_dense:
+            return {}
+        a, is_online = self.architecture.dense, isinstance(self.recipe.rotation, OnlineHadamard)
         widths: dict[Site, int] = {}
         if "R3" in self.rotations or (is_online and self.recipe.kv_cache):
             widths |= {"queries": a.head_dim, "keys": a.head_dim}
@@ -149,7 +161,8 @@ class Plan:
             return adapter_ranks(user_path(adapter.folder), self.architecture)
         if not (adapter and adapter.steps):
             return {}
-        return {layer: adapter.rank for layer in self.shapes if layer not in (EMBEDDING, HEAD)}
+        layers = (layer for layer in self.shapes if layer not in (EMBEDDING, HEAD))
+        return {layer: adapter.rank for layer in layers if not self.architecture.is_expert(layer)}
 
     @property
     def adapters(self) -> dict[str, int]:
@@ -221,7 +234,7 @@ class Plan:
 
     def stored_bits(self, float_bits: int) -> int:
         """The size of all tensors, with the source's float ones at `float_bits` and those we add in fp32."""
-        total = sum(self.architecture.vectors().values()) * float_bits + 32 * self.added_floats
+        total = self.architecture.float_values * float_bits + 32 * self.added_floats
         for layer, (rows, columns) in self.shapes.items():
             if not (layer == HEAD and self.shares_head):
                 weights = self.schemes[layer].weights

@@ -13,7 +13,7 @@ from torch import Tensor
 from workbench.base.errors import UserError
 from workbench.measure.metrics import score_targets
 from workbench.measure.requests import Prompt, Request, Writing, shared_length
-from workbench.model.checkpoint import load_tokenizer
+from workbench.model.tokenizer_files import load_tokenizer
 from workbench.runtimes.launch import DECODED_AT_THE_END
 from workbench.targets.folder import read_manifest
 

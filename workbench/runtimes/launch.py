@@ -21,7 +21,7 @@ from workbench.base.progress import spell_seconds, track
 from workbench.base.store import Store
 from workbench.base.values import Row
 from workbench.measure.requests import Prompt, Query
-from workbench.model.checkpoint import load_tokenizer
+from workbench.model.tokenizer_files import load_tokenizer
 from workbench.recipes.formats import parse_format
 from workbench.recipes.recipe import Scheme
 from workbench.targets import find_target

@@ -21,7 +21,7 @@ from workbench.base.keys import digest
 from workbench.base.store import Store
 from workbench.base.values import Row
 from workbench.measure.requests import Query
-from workbench.model.checkpoint import load_tokenizer
+from workbench.model.tokenizer_files import load_tokenizer
 from workbench.runtimes.adb import Connection, Phone, cut_short
 from workbench.runtimes.etdump import read_etdump
 from workbench.runtimes.launch import Runtime

@@ -6,10 +6,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import AutoModelForCausalLM, DynamicCache
+from transformers import AutoConfig, AutoModelForCausalLM, DynamicCache
 
 from workbench.methods.codes import Codes
 from workbench.methods.gpu import gpu_tensor
+from workbench.model.skeleton import model_class
 from workbench.recipes.formats import FP8
 from workbench.recipes.recipe import Scheme
 from workbench.runtimes.feeding import WholeChunks
@@ -18,17 +19,19 @@ from workbench.runtimes.launch import default_device
 
 def load_model(source: str | Path, device: str, dtype: torch.dtype | str = "auto") -> Any:
     options = {"dtype": dtype, "device_map": device, "use_safetensors": True, "trust_remote_code": False}
-    return AutoModelForCausalLM.from_pretrained(source, **options).eval()
+    loader = model_class(AutoConfig.from_pretrained(source, trust_remote_code=False)) or AutoModelForCausalLM
+    return loader.from_pretrained(source, **options).eval()
 
 
 def _load_in_fp32(folder: Path) -> Any:
     """As the other stages run, so that a difference is the file's."""
     model = load_model(folder, "cpu", torch.float32)
     for layer in model.modules():
-        weight: Any = getattr(layer, "weight", None)
-        if type(weight).__name__ == "Float8Tensor":  # it keeps its saved type
-            widened = gpu_tensor(Codes(FP8(), weight.qdata, weight.scale, None), Scheme(FP8()), torch.float32)
-            layer.weight = torch.nn.Parameter(widened, requires_grad=False)
+        weights: dict[str, Any] = dict(layer.named_parameters(recurse=False))
+        for name, weight in weights.items():
+            if type(weight).__name__ == "Float8Tensor":  # it keeps its saved type
+                widened = gpu_tensor(Codes(FP8(), weight.qdata, weight.scale, None), Scheme(FP8()), torch.float32)
+                setattr(layer, name, torch.nn.Parameter(widened, requires_grad=False))
     return model
 
 
@@ -38,13 +41,21 @@ class PretrainedProgram(WholeChunks):
         # torchao's int8 kernel subtracts the activations' zero points in the saved type, and fp32 would hide that loss.
         as_saved = default_device() != "cpu" or self.manifest["scheme"][1]
         self.model = load_model(folder, default_device()) if as_saved else _load_in_fp32(folder)
-        self.cache = DynamicCache()  # without a config it keeps every position, so it can be cut back
+        self.cache: Any = None
+        self.read: list[int] = []
 
     @torch.no_grad()
     def _call(self, tokens: Sequence[int], start: int) -> Tensor:
-        if start == 0:
-            self.cache = DynamicCache()
-        elif extra := self.cache.get_seq_length() - start:
+        unread, extra = list(tokens), len(self.read) - start
+        self.read = self.read[:start] + unread
+        if not self.manifest.get("rewinds", True):  # a recurrent state cannot be cut back, so the text is read again
+            if extra or len(tokens) > 1 or not start:
+                unread, self.cache = self.read, None
+        elif start == 0:
+            self.cache = DynamicCache()  # without a config it keeps every position, so it can be cut back
+        elif extra:
             self.cache.crop(-extra)
-        inputs = torch.tensor([tokens], device=self.model.device)
-        return self.model(inputs, cache=self.cache).logits[0].float().cpu()
+        inputs = torch.tensor([unread], device=self.model.device)
+        output = self.model(input_ids=inputs, cache=self.cache, use_cache=True, logits_to_keep=len(tokens))
+        self.cache = output.cache
+        return output.logits[0, -len(tokens) :].float().cpu()

@@ -13,7 +13,7 @@ import numpy as np
 from workbench.base.errors import NativeError, UserError
 from workbench.base.isolation import stream
 from workbench.base.values import Row
-from workbench.model.checkpoint import load_tokenizer
+from workbench.model.tokenizer_files import load_tokenizer
 from workbench.serving.definitions import Test
 from workbench.serving.figures import of_requests, of_totals
 from workbench.serving.server import serve

@@ -132,7 +132,7 @@ class Basis:
         return self._folder(key, compute)
 
     def basis_key(self) -> str:
-        scaling = self.recipe.scaling
+        scaling = self.draft.scaling
         scales = scaling and (scaling.model_dump(), self.draft.describe(), self._calibration.key)
         transform = self.recipe.transform and self.recipe.transform.model_dump()
         return self._key(self._rotations_key(), scales, self.draft.hadamards, transform, self.draft.tied)
@@ -161,7 +161,7 @@ class Basis:
         from workbench.methods.storage import load_tensors
 
         layers = self._rotated(device or self.device)
-        if self.recipe.scaling:
+        if self.draft.scaling:
             layers = Scaled(layers, load_tensors(self.scales(), layers.device))
         return WithHadamards(layers, self.draft.hadamards) if self.recipe.rotation else layers
 

@@ -260,7 +260,7 @@ class Builder(Basis):
             names = [f"{layer}.{factor}" for layer in self.draft.ranks for factor in "AB"]
             return {name: self.checkpoint.tensor(name).to(device) for name in names}
         if isinstance(adapter, PEFT):
-            tensors = peft.read_adapters(user_path(adapter.folder), self.draft.ranks)
+            tensors = peft.read_adapters(user_path(adapter.folder), self.draft.ranks, self.draft.architecture)
             return {name: tensor.to(device) for name, tensor in tensors.items()}
         return load_tensors(self._adapters(adapter), device) if adapter and adapter.steps else {}
 

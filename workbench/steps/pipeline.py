@@ -116,7 +116,9 @@ class Pipeline:
         architecture = self.checkpoint.architecture
         for group in alike.values():
             tokens = self.texts.for_rounding(group[0].draft).tokens.size
-            size = max(1, _SHARED_CALIBRATION_BYTES // (4 * tokens * (architecture.mlp_width + 2 * architecture.width)))
+            size = max(
+                1, _SHARED_CALIBRATION_BYTES // (4 * tokens * (architecture.widest_input + 2 * architecture.width))
+            )
             for start in range(0, len(group), size):
                 group[start].rounded(*group[start + 1 : start + size])
 
@@ -239,7 +241,7 @@ class Pipeline:
             (folder / MANIFEST).write_text(json.dumps(target.write_tokenizer(checkpoint, folder / "files")))
 
         kind = type(target).write_tokenizer.__qualname__, getattr(target, "own_tokenizer", None)
-        code = version_of(".targets", ".model.checkpoint", "transformers", "tokenizers", *libraries())
+        code = version_of(".targets", ".model", "transformers", "tokenizers", *libraries())
         key = digest(checkpoint.tokenizer_key, checkpoint.architecture.vocabulary, kind, code)
         return self.store.folder("tokenizers", key, write)
 
@@ -261,7 +263,7 @@ class Pipeline:
             **json.loads((tokenizer / MANIFEST).read_text()),
             "versions": {"quant-workbench": __version__}
             | {library: metadata.version(library) for library in libraries()},
-            "architecture": checkpoint.architecture.model_dump(mode="json", exclude={"max_context"}),
+            "architecture": checkpoint.architecture.record(),
         }
 
         def write(folder: Path) -> None:

@@ -9,14 +9,13 @@ from torch import Tensor, nn
 
 from workbench.base.progress import track
 from workbench.measure.metrics import score_tokens
-from workbench.methods.calibration import Stream
 from workbench.methods.codes import round_activations
 from workbench.methods.importance import Watched, backpropagate
 from workbench.methods.layers import FloatLayers, Relayed
 from workbench.methods.speed import linear
 from workbench.methods.static import StaticLayers
-from workbench.model.architecture import part_of
-from workbench.model.walk import batches
+from workbench.model.architecture import Dense, part_of
+from workbench.model.network import Walk, batches
 from workbench.recipes.formats import Format
 from workbench.recipes.recipe import EMBEDDING, HEAD
 from workbench.steps.scoring import LOGITS_AT_ONCE
@@ -27,7 +26,7 @@ _RUN = 8  # tokens whose effects are summed before squaring, since an error that
 def _relative_error(error: Tensor, wanted: Tensor) -> float:
     """The root mean square over tokens of |error| / |wanted|, so that a few huge tokens do not hide the rest."""
     ratios = error.square().sum(-1) / wanted.square().sum(-1).clamp(min=torch.finfo(torch.float32).tiny)
-    return float(ratios.mean().sqrt())
+    return float(ratios.mean().sqrt()) if ratios.numel() else 0.0  # no token may reach an expert
 
 
 class _Costed(Watched):
@@ -56,7 +55,9 @@ class _Costed(Watched):
         def kl(error: Tensor) -> float:
             effects = torch.linalg.vecdot(gradient, error).flatten()
             return (
-                float(F.pad(effects, (0, -len(effects) % _RUN)).view(-1, _RUN).sum(1).square().sum()) / 2 / len(effects)
+                float(F.pad(effects, (0, -len(effects) % _RUN)).view(-1, _RUN).sum(1).square().sum())
+                / 2
+                / self.tokens.shape[1]
             )
 
         wanted = output if self.before is self.base else run(self.before)
@@ -100,26 +101,35 @@ class _Swapped(Relayed):
         return getattr(self.other if name == self.layer else self.base, kind)(name)
 
 
-@torch.no_grad()
-def measure_costs(
-    before: FloatLayers, after: FloatLayers, layers: list[str], tokens: np.ndarray, description: str
-) -> dict[str, np.ndarray]:
-    """The KL by window of really swapping each of these layers, alone. All share the work that comes before theirs."""
+def _hidden_with_swaps(
+    before: FloatLayers, after: FloatLayers, layers: list[str], tokens: Tensor, description: str
+) -> tuple[Tensor, dict[str, Tensor]]:
+    """The head's input as it was, and with each of these layers swapped. Dense models share the work before each."""
+    if not isinstance(before.architecture, Dense):
+        models = {layer: _Swapped(before, after, layer) for layer in layers if layer != HEAD}
+        changed = {layer: each.network.hidden(tokens, description) for layer, each in models.items()}
+        return before.network.hidden(tokens, description), changed
 
     def run(part: nn.Module, x: Tensor) -> Tensor:
         return torch.cat([part(batch) for batch in batches(x)])
 
-    def swapped_in(name: str) -> dict[str, nn.Module]:
-        return {layer: _Swapped(before, after, layer).part(name) for layer in layers if part_of(layer) == name}
-
-    wanted, changed = torch.from_numpy(tokens).to(before.device), dict[str, Tensor]()
+    wanted, changed = tokens, {}
     for name in track([EMBEDDING, *before.architecture.blocks], description, "block"):
-        part = before.part(name)
+        part, here = before.part(name), (layer for layer in layers if part_of(layer) == name)
         changed = {layer: run(part, x) for layer, x in changed.items()}
-        changed |= {layer: run(each, wanted) for layer, each in swapped_in(name).items()}
+        changed |= {layer: run(_Swapped(before, after, layer).part(name), wanted) for layer in here}
         wanted = run(part, wanted)
+    return wanted, changed
 
-    head, heads, kl = before.part(HEAD), swapped_in(HEAD), {layer: list[Tensor]() for layer in layers}
+
+@torch.no_grad()
+def measure_costs(
+    before: FloatLayers, after: FloatLayers, layers: list[str], tokens: np.ndarray, description: str
+) -> dict[str, np.ndarray]:
+    """The KL by window of really swapping each of these layers, alone."""
+    wanted, changed = _hidden_with_swaps(before, after, layers, torch.from_numpy(tokens).to(before.device), description)
+    head, kl = before.network.head(), {layer: list[Tensor]() for layer in layers}
+    heads = {HEAD: _Swapped(before, after, HEAD).network.head()} if HEAD in layers else {}
     size = LOGITS_AT_ONCE // before.architecture.vocabulary
     for rows in track(torch.arange(tokens.size, device=before.device).split(size), description, "batch"):
         reference = head(wanted.flatten(0, 1)[rows])
@@ -134,26 +144,27 @@ def follow_error(
     before: FloatLayers, after: FloatLayers, tokens: np.ndarray, description: str
 ) -> tuple[dict[str, dict[str, float]], dict[str, float]]:
     """With every layer swapped: the error and the outliers at each layer's input, and the error after each block."""
-    first, second = streams = [Stream(each, each, torch.from_numpy(tokens)) for each in (before, after)]
+    first, second = walks = [each.network.walk(torch.from_numpy(tokens).to(each.device)) for each in (before, after)]
     inputs: dict[str, dict[str, float]] = {}
     blocks = {}
 
+    def rows(walk: Walk) -> Tensor:
+        return torch.cat([x.flatten(0, -2) for x in walk.inputs])
+
     def error() -> float:
-        wanted = torch.cat(first.inputs)
-        return _relative_error(torch.cat(second.inputs) - wanted, wanted)
+        return _relative_error(rows(second) - (wanted := rows(first)), wanted)
 
     def describe() -> dict[str, float]:
-        x = torch.cat(first.inputs)
-        sizes = x.square().mean((0, 1)).sqrt()
+        sizes = rows(first).square().mean(0).sqrt() if len(rows(first)) else torch.ones(1)
         outlier = {"outlier_channel": int(sizes.argmax()), "outlier_ratio": float(sizes.max() / sizes.median())}
         return {"input_error": error(), **outlier}
 
     for block in track(before.architecture.blocks, description, "block"):
-        for stream in streams:
-            stream.enter(block)
-        while linears := (first.advance(), second.advance())[0]:
-            inputs |= dict.fromkeys((f"{block}.{linear}" for linear in linears), describe())
+        for walk in walks:
+            walk.enter(block)
+        while layers := (first.advance(), second.advance(first))[0]:
+            inputs |= dict.fromkeys(layers, describe())
         blocks[block] = error()
-    for stream in streams:
-        stream.enter_head()
+    for walk in walks:
+        walk.enter_head()
     return inputs | {HEAD: describe()}, blocks

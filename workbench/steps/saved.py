@@ -53,7 +53,7 @@ def save_result(model: Builder, notes: list[str], folder: Path) -> None:
     plan, codes = model.plan, model.codes()
     sources = {f"codes/{index}": codes.folder(part) for index, part in enumerate(plan.architecture.parts)}
     sources |= {"rotations": model.rotations()} if plan.rotations else {}
-    sources |= {"scales": model.scales()} if plan.recipe.scaling else {}
+    sources |= {"scales": model.scales()} if plan.scaling else {}
     with new_folder(folder) as staging:
         for name in [*sources, "adapters"]:
             (staging / name).mkdir(parents=True)

@@ -12,8 +12,6 @@ from workbench.base.progress import progress_bar, track
 from workbench.base.store import Arrays
 from workbench.measure.metrics import score_windows
 from workbench.methods.layers import FloatLayers
-from workbench.model.walk import final_hidden
-from workbench.recipes.recipe import HEAD
 from workbench.runtimes.launch import DECODED_AT_THE_END, Runtime
 
 LOGITS_AT_ONCE = 2**25
@@ -29,7 +27,7 @@ class Reference(NamedTuple):
 @torch.no_grad()
 def hidden_states(layers: FloatLayers, tokens: np.ndarray, description: str) -> np.ndarray:
     """What the head reads, [N, T, D]. Keeping this in place of logits is what keeps scoring small."""
-    return final_hidden(layers, torch.from_numpy(tokens).to(layers.device), description).cpu().numpy()
+    return layers.network.hidden(torch.from_numpy(tokens).to(layers.device), description).cpu().numpy()
 
 
 @torch.no_grad()
@@ -40,7 +38,7 @@ def score_stage(
     tokens: np.ndarray,
     description: str,
 ) -> Arrays:
-    head = layers.part(HEAD)
+    head = layers.network.head()
     slices = torch.from_numpy(hidden).flatten(0, 1).split(LOGITS_AT_ONCE // layers.architecture.vocabulary)
     logits = (head(each.to(layers.device)) for each in track(slices, description, "batch"))
     return _score(logits, reference, tokens)
@@ -70,7 +68,7 @@ def _score(logits: Iterable[Tensor], reference: Reference | None, tokens: np.nda
             return
         source, done = reference.source, 0
         head, hidden = (
-            source.part(HEAD),
+            source.network.head(),
             torch.from_numpy(reference.hidden[: len(tokens), : tokens.shape[1]]).flatten(0, 1),
         )
         for each in logits:

@@ -7,7 +7,8 @@ from workbench.base.keys import digest, version_of
 from workbench.base.store import Store
 from workbench.base.values import Row
 from workbench.measure.requests import Query
-from workbench.model.checkpoint import Checkpoint, tokenizer_key
+from workbench.model.checkpoint import Checkpoint
+from workbench.model.tokenizer_files import tokenizer_key
 from workbench.runtimes.launch import Runtime
 
 _PROMPTS = {"Tell me a short story.": True, "Grün, 你好": False, "Hi": False}  # and whether each is a chat

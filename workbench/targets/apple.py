@@ -17,7 +17,7 @@ class _WeightOnly(ExecuTorch):
     def stores(self, weights: Format, inputs: int) -> bool:
         return is_symmetric(weights, 4, 8)
 
-    def refusal(self, plan: Plan) -> str | None:
+    def format_refusal(self, plan: Plan) -> str | None:
         if plan.recipe.activations or plan.recipe.kv_cache or any(each for _, each in plan.schemes.values()):
             return f"{self.title} keeps activations and the KV cache in float. Use int4-weight-only, or float."
         for layer, (weights, _) in plan.schemes.items():

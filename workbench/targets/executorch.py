@@ -1,12 +1,15 @@
 """What the targets that ExecuTorch's LLM runners load have in common: their tokenizer, and what an app must pass."""
 
 import json
+from abc import abstractmethod
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from workbench.base.errors import UserError
-from workbench.model.checkpoint import Checkpoint, edit_tokenizer_settings
+from workbench.model.checkpoint import Checkpoint
+from workbench.model.plan import Plan
+from workbench.model.tokenizer_files import edit_tokenizer_settings
 from workbench.targets.folder import TOKENIZER
 from workbench.targets.target import Lengths, Target
 from workbench.targets.text_check import SAMPLES, runner_fault
@@ -18,6 +21,15 @@ _FOR_TRANSFORMERS = "tokenizer.4.0.0.json"  # transformers prefers a file that i
 @dataclass(frozen=True)
 class ExecuTorch(Target):
     own_tokenizer: bool = False  # the app does not use the runner's
+
+    def refusal(self, plan: Plan) -> str | None:
+        if reason := plan.architecture.why_not_dense:
+            return f"{self.title} takes only models of the Llama kind, and {reason}. Use the target torchao."
+        return self.format_refusal(plan)
+
+    @abstractmethod
+    def format_refusal(self, plan: Plan) -> str | None:
+        """The same, for a model that it takes."""
 
     def write_tokenizer(self, checkpoint: Checkpoint, folder: Path) -> dict[str, Any]:
         described, source = super().write_tokenizer(checkpoint, folder), checkpoint.tokenizer

@@ -82,7 +82,7 @@ class QNN(ExecuTorch):
         """A prefill length of 1 is the runner's kv mode, and any other its hybrid mode."""
         context = Lengths.choose(architecture.max_context, context, None).context
         # The runner does not apply a sliding window inside a chunk.
-        most = min(context // 2, *(kind.window or context for kind in architecture.attention_kinds))
+        most = min(context // 2, *(kind.window or context for kind in architecture.dense.attention_kinds))
         prefill = min(128, context // 4, most) if prefill is None else prefill
         if not 1 <= prefill <= most:
             raise UserError(f"A prefill length of {prefill} does not fit. Choose from 1 (kv mode) to {most}.")
@@ -98,11 +98,11 @@ class QNN(ExecuTorch):
         )
         return [needs, *super().app_notes(manifest)]
 
-    def refusal(self, plan: Plan) -> str | None:
+    def format_refusal(self, plan: Plan) -> str | None:
         version, blocks = HTP_VERSIONS[self.soc], len(plan.architecture.blocks)
         if self.shards is not None and not 1 <= self.shards <= blocks:
             return f"{self.shards} shards do not fit {blocks} blocks. Choose from 1 to {blocks}."
-        if len({kind.window for kind in plan.architecture.attention_kinds} - {None}) > 1:
+        if len({kind.window for kind in plan.architecture.dense.attention_kinds} - {None}) > 1:
             return "Qualcomm's runner has one sliding window, and this model has several."
         if not plan.static:
             if plan.is_quantized or plan.adapters:

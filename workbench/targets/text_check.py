@@ -9,7 +9,7 @@ from workbench.base.errors import NativeError, UserError
 from workbench.base.isolation import stream
 from workbench.data.templates import render_chat
 from workbench.measure.requests import shared_length
-from workbench.model.checkpoint import load_tokenizer
+from workbench.model.tokenizer_files import load_tokenizer
 from workbench.targets.tokenizer import unicode_form
 
 SAMPLES = (

@@ -10,8 +10,9 @@ from workbench.base.keys import version_of
 from workbench.base.quiet import quiet_imports
 from workbench.base.values import read_json
 from workbench.model.architecture import Architecture
-from workbench.model.checkpoint import CONFIG, GENERATION
+from workbench.model.checkpoint import GENERATION
 from workbench.model.plan import Plan
+from workbench.model.sources import CONFIG
 from workbench.recipes.formats import FP8, Format, Int, spell_format
 from workbench.recipes.recipe import EMBEDDING, GPU_SCHEMES, HEAD, Scheme
 from workbench.targets.target import FUSED, Lengths, Target
@@ -22,6 +23,19 @@ if TYPE_CHECKING:
 
 def stays_tied(plan: Plan) -> bool:
     return plan.shares_head and not plan.has_bridge
+
+
+def is_packed(plan: Plan, layer: str) -> bool:
+    """Whether a loader has a kernel for it. Other quantized layers are stored rounded, and widened again."""
+    architecture, weights = plan.architecture, plan.schemes[layer].weights
+    if not weights or layer in (EMBEDDING, HEAD) or not architecture.runs_as_linear(layer):
+        return False
+    return not (weights.group and architecture.is_expert(layer))  # one expert cannot be taken out of an int4 tensor
+
+
+def _widened(plan: Plan) -> list[str]:
+    layers = (layer for layer, scheme in plan.schemes.items() if scheme.weights and layer not in (EMBEDDING, HEAD))
+    return [layer for layer in layers if not is_packed(plan, layer)]
 
 
 def block_scheme(plan: Plan) -> Scheme:
@@ -76,8 +90,12 @@ class TorchAO(Target):
                 return f"A checkpoint has one format, and {layer} has a second. Override layers to float only."
             owner, _, projection = layer.rpartition(".")
             fused = next((members for members in FUSED.values() if projection in members), [projection])
-            if plan.schemes[layer] != plan.schemes[f"{owner}.{fused[0]}"]:
+            if plan.schemes[layer] != plan.schemes.get(f"{owner}.{fused[0]}", plan.schemes[layer]):
                 return f"vLLM runs {', '.join(fused)} as one layer. Give all of them in {owner} the same format."
+            if plan.architecture.is_expert(layer):
+                bank = owner.rpartition(".")[0]
+                if plan.schemes[layer] != plan.schemes[f"{bank}.0.{projection}"]:
+                    return f"The experts of {bank} are stored as one tensor. Give all of them the same format."
             if plan.schemes[layer].activations == FP8() and any(size % 16 for size in shape):
                 return f"The fp8 kernel needs sizes that 16 divides, and {layer} is {shape}. Use fp8-weight-only."
         return None
@@ -92,10 +110,16 @@ class TorchAO(Target):
             "With `activations=None` the file is better, and smaller unless the source is fp32."
         )
         found = [tables] * any(any(plan.schemes[table]) for table in (EMBEDDING, HEAD))
+        if widened := _widened(plan):
+            share = sum(math.prod(plan.shapes[layer]) for layer in widened) / plan.parameters
+            found.append(
+                f"transformers has no torchao kernel for layers such as {widened[0]}, which hold {share:.0%} of the "
+                "weights. They are stored rounded and widened again, so leaving them in float is better, and no larger."
+            )
         return " ".join(found + [activations] * (block_scheme(plan).activations == Int(8))) or None
 
     def rounds_fewer_activations(self, plan: Plan) -> bool:
-        return bool(plan.schemes[HEAD].activations)
+        return any(plan.schemes[layer].activations for layer in (HEAD, *_widened(plan)))
 
     def end_tokens(self, folder: Path) -> list[int]:
         file = folder / GENERATION if (folder / GENERATION).exists() else folder / CONFIG
@@ -108,6 +132,6 @@ class TorchAO(Target):
         return [f"Load it in {manifest['dtype']}, as config.json says. For vLLM that is --dtype {manifest['dtype']}."]
 
     def layer_mb(self, plan: Plan, layer: str, weights: Format | None = None) -> float:
-        if layer in (EMBEDDING, HEAD):
+        if not is_packed(plan, layer):
             return self.float_bytes * math.prod(plan.shapes[layer]) / 1e6
         return super().layer_mb(plan, layer, weights)

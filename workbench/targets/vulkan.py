@@ -15,7 +15,7 @@ class Vulkan(ExecuTorch):
     name, title, delegate = "vulkan", "Vulkan", "VulkanBackend"
     runs_on = "Use a phone, or an ExecuTorch that is built with EXECUTORCH_BUILD_VULKAN."
 
-    def refusal(self, plan: Plan) -> str | None:
+    def format_refusal(self, plan: Plan) -> str | None:
         if plan.recipe.kv_cache or plan.static:
             return "Vulkan has a float KV cache, and no static activations. Use int4-weight-only or int4-gptq."
         for layer, (weights, activations) in plan.schemes.items():
@@ -38,7 +38,9 @@ class Vulkan(ExecuTorch):
 
     def lengths(self, architecture: Architecture, context: int | None, prefill: int | None) -> Lengths:
         lengths = super().lengths(architecture, context, prefill)
-        if (window := min(kind.window or lengths.context for kind in architecture.attention_kinds)) < lengths.context:
+        if (
+            window := min(kind.window or lengths.context for kind in architecture.dense.attention_kinds)
+        ) < lengths.context:
             raise UserError(
                 f"Vulkan's attention has no sliding window, and this model's is {window} tokens. "
                 "Use a context no longer than that, or another target."

@@ -19,7 +19,7 @@ class XNNPACK(ExecuTorch):
     lowers_warm = True
     single_file: bool = False  # the weights are in the program, as the runner for iOS needs
 
-    def refusal(self, plan: Plan) -> str | None:
+    def format_refusal(self, plan: Plan) -> str | None:
         if plan.static:
             return "XNNPACK has no static activations. Use the target qnn, or Int(8) activations."
         if plan.recipe.kv_cache not in (None, Int(8)):
@@ -51,7 +51,7 @@ class XNNPACK(ExecuTorch):
         return super().layer_mb(plan, layer, weights) + copy / 1e6
 
     def size(self, plan: Plan) -> Size:
-        a, most = plan.architecture, super().size(plan).least
+        a, most = plan.architecture.dense, super().size(plan).least
         least = most - self.layer_mb(plan, EMBEDDING) + super().layer_mb(plan, EMBEDDING)  # it may have only the copy
         floats = sum(a.vectors().values()) + plan.added_floats + a.head_dim**2 + a.width
         floats += sum(min(block, DENSE_HADAMARD) ** 2 for block in set(plan.hadamards.values()))

@@ -27,7 +27,7 @@ class _HalfSafeNorm(nn.Module):
 
 class CoreMLLayers(WeightOnlyLayers):
     def norm(self, name: str) -> nn.Module:
-        return _HalfSafeNorm(self.tensor(f"{name}.weight"), self.architecture.norm_eps)
+        return _HalfSafeNorm(self.tensor(f"{name}.weight"), self.architecture.dense.norm_eps)
 
 
 class StateAttention(nn.Module):

@@ -128,7 +128,7 @@ def fuse(weights: Weights) -> Weights:
 
 
 def part_weights(layers: PreparedLayers, part: str) -> Weights:
-    plan, architecture = layers.plan, layers.architecture
+    plan, architecture = layers.plan, layers.architecture.dense
     weights: dict[str, Tensor | Codes] = {}
     for layer in architecture.matrices(part):
         weights[f"{layer}.weight"] = layers.codes(layer) if plan.schemes[layer].weights else layers.weight(layer)
@@ -150,7 +150,7 @@ class ExportLayers:
     has_hadamard_kernel = True
 
     def __init__(self, plan: Plan, weights: Weights) -> None:
-        self.plan, self.architecture, self.weights = plan, plan.architecture, weights
+        self.plan, self.architecture, self.weights = plan, plan.architecture.dense, weights
         self._products = Products()
 
     def tensor(self, name: str) -> Tensor:

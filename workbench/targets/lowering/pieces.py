@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from workbench.model.architecture import Architecture
+from workbench.model.architecture import Dense
 from workbench.model.caches import visible
 from workbench.model.decoder import Block, Embed, Head, Rope
 from workbench.model.plan import Plan
@@ -23,7 +23,7 @@ class Piece(nn.Module):
     uses_length = False  # whether any operator takes the number of tokens as an argument
 
 
-def _signals(architecture: Architecture, kind: int, lengths: Lengths) -> list[str]:
+def _signals(architecture: Dense, kind: int, lengths: Lengths) -> list[str]:
     """What the first piece computes once for all the blocks of one attention kind."""
     window = architecture.attention_kinds[kind].window
     return [f"cos{kind}", f"sin{kind}"] + ([f"mask{kind}"] if window and window < lengths.context else [])
@@ -32,7 +32,7 @@ def _signals(architecture: Architecture, kind: int, lengths: Lengths) -> list[st
 class EmbedPiece(Piece):
     uses_length = True
 
-    def __init__(self, architecture: Architecture, layers: ExportLayers, lengths: Lengths) -> None:
+    def __init__(self, architecture: Dense, layers: ExportLayers, lengths: Lengths) -> None:
         super().__init__()
         self.embed, self.kinds, self.context = (
             Embed(architecture, layers),
@@ -56,7 +56,7 @@ class EmbedPiece(Piece):
 
 
 class BlockPiece(Piece):
-    def __init__(self, architecture: Architecture, layers: ExportLayers, lengths: Lengths, name: str) -> None:
+    def __init__(self, architecture: Dense, layers: ExportLayers, lengths: Lengths, name: str) -> None:
         super().__init__()
         self.block, self.is_last = Block(architecture, name, layers), name == architecture.blocks[-1]
         if architecture.activation == "gelu_pytorch_tanh":
@@ -77,7 +77,7 @@ class BlockPiece(Piece):
 
 
 class HeadPiece(Piece):
-    def __init__(self, architecture: Architecture, layers: ExportLayers) -> None:
+    def __init__(self, architecture: Dense, layers: ExportLayers) -> None:
         super().__init__()
         self.head, self.reads, self.writes = Head(architecture, layers), ["last"], ["logits"]
 
@@ -86,14 +86,14 @@ class HeadPiece(Piece):
 
 
 def build_piece(plan: Plan, part: str, weights: Weights, lengths: Lengths) -> Piece:
-    architecture, layers = plan.architecture, ExportLayers(plan, weights)
+    architecture, layers = plan.architecture.dense, ExportLayers(plan, weights)
     if part == EMBEDDING:
         return EmbedPiece(architecture, layers, lengths)
     return HeadPiece(architecture, layers) if part == HEAD else BlockPiece(architecture, layers, lengths, part)
 
 
 def example_inputs(
-    architecture: Architecture, names: list[str], lengths: Lengths
+    architecture: Dense, names: list[str], lengths: Lengths
 ) -> tuple[tuple[Tensor, ...], tuple[dict[int, Any] | None, ...]]:
     """Inputs to trace with, and which axis of each holds the tokens."""
     count, varying = lengths.prefill, torch.export.Dim("tokens", min=1, max=lengths.prefill)

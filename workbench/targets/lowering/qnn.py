@@ -15,7 +15,7 @@ from workbench.base.keys import digest
 from workbench.methods.graphs import Product, trace_part
 from workbench.methods.stages import PreparedLayers
 from workbench.methods.static import StaticLayers
-from workbench.model.architecture import Architecture
+from workbench.model.architecture import Dense
 from workbench.model.decoder import Rope
 from workbench.recipes.recipe import EMBEDDING, HEAD
 from workbench.targets.folder import PROGRAM
@@ -37,7 +37,7 @@ def write_program(job: Job, target: QNN, folder: Path, only_first: bool = False)
 
     def compile_shard(parts: list[str], out: Path) -> None:
         began, graphs = time.perf_counter(), {part: _graph_of(job.layers, part) for part in parts}
-        built = {name: _build(plan.architecture, graphs, tokens, context) for name, tokens in methods.items()}
+        built = {name: _build(plan.architecture.dense, graphs, tokens, context) for name, tokens in methods.items()}
         del graphs
         (out / _BINARY).write_bytes(compile_methods(built, options))
         record = {name: _signature(each) for name, each in built.items()}
@@ -56,7 +56,7 @@ def write_program(job: Job, target: QNN, folder: Path, only_first: bool = False)
     caches = [f"{role} {block}" for role in ("keys", "values") for block in blocks]
     inputs = ["tokens", *masks, "positions", *caches]
     outputs = ["logits" if "logits" in tensors else f"hidden {blocks[-1]}", *(f"new {name}" for name in caches)]
-    window = next((kind.window for kind in plan.architecture.attention_kinds if kind.window), context)
+    window = next((kind.window for kind in plan.architecture.dense.attention_kinds if kind.window), context)
     metadata = job.metadata() | {"get_sliding_window": [window], "get_max_seq_len": [context]}
     if encoding := tensors[outputs[0]]["encoding"]:
         metadata |= {"get_logits_scale": [encoding[0]], "get_logits_zero_point": [encoding[1]]}
@@ -94,7 +94,7 @@ def _input_encoding(graph: fx.GraphModule, name: str) -> Encoding | None:
     return encoding_of(user.args) if "quantize_per_tensor" in str(user.target) else None
 
 
-def _build(a: Architecture, parts: Parts, tokens: int, context: int) -> Method:
+def _build(a: Dense, parts: Parts, tokens: int, context: int) -> Method:
     graph, past = Graph(), context - tokens
     reads, writes = {"positions": Value((1, tokens), is_index=True)}, {}
     angles: dict[int, list[Value]] = {}

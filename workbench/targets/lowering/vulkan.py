@@ -60,7 +60,7 @@ class VulkanLayers(ExportLayers):
         return Linear(torchao_tensor(codes, int8_activations=any(each for _, each in self.plan.schemes.values())), bias)
 
     def norm(self, name: str) -> nn.Module:
-        return _Norm(self.tensor(f"{name}.weight"), self.architecture.norm_eps)
+        return _Norm(self.tensor(f"{name}.weight"), self.architecture.dense.norm_eps)
 
 
 class VulkanAttention(FloatAttention):

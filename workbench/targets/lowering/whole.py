@@ -39,7 +39,7 @@ class WeightOnlyLayers(ExportLayers):
         return Table(torchao_tensor(weight, int8_activations=False) if isinstance(weight, Codes) else weight)
 
     def norm(self, name: str) -> nn.Module:
-        return RMSNorm(self.tensor(f"{name}.weight"), self.architecture.norm_eps)
+        return RMSNorm(self.tensor(f"{name}.weight"), self.architecture.dense.norm_eps)
 
 
 class _Positions(nn.Module):
@@ -64,7 +64,7 @@ class WholeModel(nn.Module):
 
     def __init__(self, job: Job, layers: type[ExportLayers], attention: Callable[[tuple[int, ...]], nn.Module]) -> None:
         super().__init__()
-        a, (self.context, prefill) = job.layers.architecture, job.lengths
+        a, (self.context, prefill) = job.layers.architecture.dense, job.lengths
         weights = {name: each for part in a.parts for name, each in part_weights(job.layers, part).items()}
         source, self.is_static = layers(job.layers.plan, weights), prefill == 1
         self.offsets = nn.Buffer(torch.arange(prefill + 1))  # one spare, or tracing would set the longest input apart

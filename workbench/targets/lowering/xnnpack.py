@@ -16,7 +16,7 @@ from torch._export import utils as export_utils
 from workbench.base.isolation import collector_paused
 from workbench.base.keys import digest
 from workbench.methods.codes import Codes, storable
-from workbench.model.architecture import Architecture
+from workbench.model.architecture import Dense
 from workbench.model.plan import Plan
 from workbench.recipes.formats import spell_format
 from workbench.recipes.recipe import EMBEDDING, HEAD
@@ -46,7 +46,7 @@ def write_program(job: Job, target: XNNPACK, folder: Path) -> Iterator[dict[str,
         yield layout | {"cpu_operators": cpu_operators(linker.plan)}
 
 
-def trace(piece: Piece, architecture: Architecture, lengths: Lengths) -> torch.export.ExportedProgram:
+def trace(piece: Piece, architecture: Dense, lengths: Lengths) -> torch.export.ExportedProgram:
     """Symbolic shapes make lowering three times slower, so only a piece that needs them gets them."""
     inputs, axes = example_inputs(architecture, piece.reads, lengths)
     with torch.no_grad():
@@ -62,12 +62,12 @@ def _lower(plan: Plan, part: str, lengths: Lengths, folder: Path) -> None:
     # In every pass, torch lists all operators again for each namespace, in case one has been added.
     list_once = patch.object(export_utils, "_materialize_cpp_cia_ops", cache(export_utils._materialize_cpp_cia_ops))
     with list_once, collector_paused():
-        traced = trace(piece, plan.architecture, lengths)
+        traced = trace(piece, plan.architecture.dense, lengths)
         save_template(traced, part_constants(part, weights), piece.reads, piece.writes, folder)
 
 
 def _graph_key(plan: Plan, part: str, lengths: Lengths) -> str:
-    architecture = plan.architecture
+    architecture = plan.architecture.dense
     role = part if part in (EMBEDDING, HEAD) else (architecture.attention_kind(part), part == architecture.blocks[-1])
     layers = [(*map(spell_format, plan.schemes[name]), plan.adapters.get(name)) for name in architecture.matrices(part)]
     online = plan.hadamards, part == HEAD and plan.has_bridge, spell_format(plan.recipe.kv_cache)
@@ -78,7 +78,7 @@ def _stand_ins(plan: Plan, part: str) -> Weights:
     """Random weights. Real ones can be equal or all zero, and would then be merged or optimized away."""
     generator = torch.Generator().manual_seed(0)
     weights: dict[str, Tensor | Codes] = {
-        name: torch.rand(size, generator=generator) for name, size in plan.architecture.vectors(part).items()
+        name: torch.rand(size, generator=generator) for name, size in plan.architecture.dense.vectors(part).items()
     }
     for layer, (rows, columns) in plan.architecture.matrices(part).items():
         if format := plan.schemes[layer].weights:
