@@ -60,9 +60,21 @@ CANNOT_SHARE = {"qwen3_5_text", "qwen3_5_moe_text", "lfm2", "granitemoehybrid", 
 
 
 def make_config(kind, **changes):
-    return transformers.AutoConfig.for_model(kind, **tiny.COMMON | {"num_hidden_layers": 2} | ARCHITECTURES[kind] | changes)
+    return transformers.AutoConfig.for_model(
+        kind, **tiny.COMMON | {"num_hidden_layers": 2} | ARCHITECTURES[kind] | changes
+    )
 
 
 def make_model(kind, **changes):
     model = transformers.AutoModelForCausalLM.from_config(make_config(kind, **changes))
     return tiny.randomize(model).requires_grad_(False)
+
+
+def with_a_tower(kind):
+    text = make_config({"qwen3_5": "qwen3_5_text", "mistral3": "ministral3", "gemma4": "gemma4_text"}[kind])
+    vision = {"hidden_size": 32, "intermediate_size": 32, "patch_size": 4, "head_dim": 16}
+    vision |= {"num_hidden_layers": 1, "num_attention_heads": 2, "num_key_value_heads": 2}
+    vision |= {"depth": 1, "num_heads": 2, "out_hidden_size": 64} if kind == "qwen3_5" else {}
+    text.pad_token_id = 2
+    config = transformers.AutoConfig.for_model(kind, text_config=text.to_dict(), vision_config=vision)
+    return tiny.randomize(transformers.AutoModelForImageTextToText.from_config(config)).requires_grad_(False)

@@ -4,9 +4,9 @@ import torch
 import workbench as wb
 from tests import tiny
 from workbench.methods.calibration import QuantizedStream
-from workbench.model.dense_network import DenseNetwork
 from workbench.methods.gptq import Solver
 from workbench.methods.rounding import round_weight
+from workbench.model.dense_network import DenseNetwork
 
 INT4 = wb.Int(4, 32)
 

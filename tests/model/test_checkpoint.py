@@ -1,16 +1,20 @@
 import json
+import os
 import shutil
 import subprocess
 import sys
 import threading
+from contextlib import nullcontext
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
+import peft
 import pytest
 import torch
+import transformers
 from safetensors.torch import load_file, save_file
 
 import workbench as wb
-from tests import tiny
+from tests import tiny, tiny_architectures
 
 
 @pytest.fixture
@@ -27,19 +31,20 @@ def edit_weights(folder, change):
 @pytest.mark.parametrize(
     ("options", "named"),
     [
-        ({"model_type": "gpt2"}, "gpt2"),
-        ({"no_rope_layers": [1, 1, 0]}, "no_rope_layers"),
-        ({"rope_interleaved": True}, "rope_interleaved"),
-        ({"attn_logit_softcapping": 50.0}, "attn_logit_softcapping"),
-        ({"hidden_act": "relu"}, "relu"),
-        ({"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}}, "dynamic"),
-        ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
+        ({"model_type": "not_yet"}, "has no model of type 'not_yet'"),
+        ({"model_type": "t5"}, "not a causal language model"),
+        ({"model_type": "bert"}, "a token sees those after it"),
+        ({"model_type": "gpt2"}, "do not match"),
+        ({"model_type": "own", "auto_map": {"AutoConfig": "own.Config"}}, "code of its own"),
+        ({"architectures": ["OwnLlama"], "auto_map": {"AutoModelForCausalLM": "own.OwnLlama"}}, "code of its own"),
         ({"quantization_config": {"quant_method": "gptq"}}, "already quantized"),
         ({"intermediate_size": 128}, "do not match"),
         ({"max_position_embeddings": 0}, "max_position_embeddings"),
         ({"rope_parameters": {"rope_type": "linear", "factor": 0.0, "rope_theta": 1e4}}, "RoPE settings"),
         ({"rope_parameters": {"rope_type": "default", "rope_theta": "1e4"}}, "rejects config.json"),
         ({"num_hidden_layers": 2}, "should be absent"),
+        ({"num_hidden_layers": 2, "hidden_act": "relu"}, "should be absent"),
+        ({"intermediate_size": 128, "hidden_act": "relu"}, "do not match"),
     ],
 )
 def test_unsupported_config_is_refused_by_name(copy, options, named):
@@ -49,11 +54,98 @@ def test_unsupported_config_is_refused_by_name(copy, options, named):
         wb.Study(copy)
 
 
+def assert_logits_are_transformers(folder):
+    (result,), tokens = wb.Study(folder).add("float"), tiny.random_tokens(2, 30)
+    want = transformers.AutoModelForCausalLM.from_pretrained(folder)(tokens).logits
+    torch.testing.assert_close(result.module("float")(tokens), want, atol=2e-4, rtol=0)
+    return result
+
+
+@pytest.mark.parametrize(
+    ("options", "obstacle"),
+    [
+        ({"trained_by": "us", "version": 2, "rope_interleaved": True, "attn_logit_softcapping": 5.0}, None),
+        ({"auto_map": {"AutoModelForCausalLM": "copy.LlamaForCausalLM"}}, None),
+        ({"hidden_act": "relu"}, "relu"),
+        ({"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}}, "dynamic"),
+        ({"sliding_window": 64}, "sliding_window"),
+    ],
+)
+def test_any_config_gives_transformers_logits_and_phones_refuse_only_what_matters(copy, options, obstacle):
+    config = copy / "config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | options))
+    result = assert_logits_are_transformers(copy)
+    with pytest.raises(wb.UserError, match=obstacle) if obstacle else nullcontext():
+        result.check("xnnpack")
+
+
+def test_a_config_cannot_choose_a_kernel_from_the_hub(copy):
+    options = {"hidden_act": "relu", "attn_implementation": "owner/kernel", "_attn_implementation": "owner/kernel"}
+    (config := copy / "config.json").write_text(json.dumps(json.loads(config.read_text()) | options))
+    assert wb.Study(copy)._pipeline.checkpoint.skeleton("cpu").model.config._attn_implementation == "sdpa"
+
+
+@pytest.mark.parametrize("kind", ["llama", "gpt2"])
+@pytest.mark.parametrize("layout", ["no prefix", "pickled", "old pickle", "pickled shards"])
+def test_weights_as_older_tools_saved_them(kind, layout, tmp_path):
+    model = tiny.make_model() if kind == "llama" else tiny_architectures.make_model(kind)
+    (tiny.save(model, tmp_path) / "model.safetensors").unlink()
+    tensors = model.state_dict()
+    if layout == "no prefix":
+        save_file(model.base_model.state_dict(), tmp_path / "model.safetensors")
+    elif layout == "pickled shards":
+        shards = {name: f"pytorch_model-0000{1 + len(name) % 2}-of-00002.bin" for name in tensors}
+        for shard in set(shards.values()):
+            torch.save({name: each for name, each in tensors.items() if shards[name] == shard}, tmp_path / shard)
+        (tmp_path / "pytorch_model.bin.index.json").write_text(json.dumps({"metadata": {}, "weight_map": shards}))
+    else:
+        torch.save(tensors, tmp_path / "pytorch_model.bin", _use_new_zipfile_serialization=layout == "pickled")
+    assert assert_logits_are_transformers(tmp_path).plan.shares_head
+
+
+def test_code_in_a_pickle_is_not_run(copy):
+    class WithCode:
+        def __reduce__(self):
+            return os.mkdir, (str(copy / "ran"),)
+
+    (copy / "model.safetensors").unlink()
+    torch.save({"weight": WithCode()}, copy / "pytorch_model.bin")
+    with pytest.raises(wb.UserError, match="holds code"):
+        wb.Study(copy)
+    assert not (copy / "ran").exists()
+
+
+def test_a_revision_a_subfolder_and_adapters_from_the_hubs_cache(llama, one_block, tmp_path):
+    """The hub's client, offline, reads what it has stored."""
+    for repository, branch, commit, folder, inside in [
+        ("base", "main", "a" * 40, llama, ""),
+        ("base", "v2", "b" * 40, one_block, "runs/last"),
+        ("tuned", "main", "c" * 40, None, ""),
+    ]:
+        (root := tmp_path / f"models--owner--{repository}").joinpath("refs").mkdir(parents=True, exist_ok=True)
+        (root / "refs" / branch).write_text(commit)
+        if folder:
+            shutil.copytree(folder, root / "snapshots" / commit / inside)
+    lora = peft.LoraConfig(target_modules=["q_proj"], revision="v2")
+    peft.get_peft_model(tiny.make_model(num_hidden_layers=1), lora).save_pretrained(root / "snapshots" / commit)
+    config = root / "snapshots" / commit / "adapter_config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"base_model_name_or_path": "owner/base/runs/last"}))
+    code = (
+        "import workbench as wb\n"
+        "for name in ('owner/base', 'owner/base/runs/last@v2', 'owner/tuned'):\n"
+        "    each = wb.Study(name)._pipeline.checkpoint\n"
+        "    print(each.revision[0], len(each.architecture.blocks))"
+    )
+    settings = os.environ | {"HF_HUB_CACHE": str(tmp_path), "HF_HUB_OFFLINE": "1"}
+    done = subprocess.run([sys.executable, "-c", code], env=settings, capture_output=True, text=True)
+    assert done.stdout.splitlines() == ["a 3", "b 1", "c 1"], done.stderr
+
+
 @pytest.mark.parametrize(
     ("file", "content", "cause"),
     [
         ("model.safetensors", b"version https://git-lfs.github.com/spec/v1\n", "Git LFS"),
-        ("model.safetensors", None, "Pickled weights are not read"),
+        ("model.safetensors", None, "no model.safetensors or pytorch_model.bin"),
         ("tokenizer.json", None, "no tokenizer"),
         ("config.json", b"{", "config.json"),
     ],

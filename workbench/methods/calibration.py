@@ -49,10 +49,12 @@ def token_factors(
     return (factors,) if routed else batches(factors)
 
 
-def distrust(hessian: Tensor, tokens: int) -> None:
+def distrust(hessian: Tensor, drift: Tensor | None, tokens: int) -> None:
     """Few tokens show correlations that are not there, so an expert's rounding then tends to that to nearest."""
     diagonal = hessian.diagonal()
     diagonal.add_(diagonal + diagonal.mean(), alpha=_TOKENS_PER_INPUT * len(diagonal) / (tokens + 1))
+    if drift is not None:
+        drift.mul_(min(1, tokens / len(diagonal)))
 
 
 def float_inputs(source: FloatLayers, tokens: Tensor, description: str) -> Iterator[tuple[list[str], list[Tensor]]]:
@@ -107,7 +109,7 @@ class QuantizedStream:
             return {}
         hessian, drift, residual_drift = self._moments(layers, exact if self.options.refit else None)
         if self.walk.routed:
-            distrust(hessian, len(self.walk.routed.tokens))
+            distrust(hessian, drift, len(self.walk.routed.tokens))
         solver, codes = Solver(hessian, drift, self.options), {}
         del hessian
         if self.grids:

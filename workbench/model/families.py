@@ -94,6 +94,10 @@ def read_architecture(raw: dict[str, Any]) -> Architecture:
             )
         except UserError:
             raise
+        except ImportError as error:
+            raise UserError(
+                f"transformers needs another package for this model. {' '.join(str(error).split())}"
+            ) from None
         except Exception as error:  # any model's own code
             raise UserError(
                 f"This model of type {config.model_type!r} cannot be run layer by layer: {first_line(error)}. "

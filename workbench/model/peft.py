@@ -89,8 +89,8 @@ class FineTune:
             name = text_name(stored.removeprefix(_PREFIX))
             if factor := _FACTOR.fullmatch(name):
                 self.factors[f"{factor[1]}.weight"][factor[3]] = stored
-            else:
-                self.whole[name.replace(".base_layer.", ".")] = stored
+            elif ".original_module." not in name:  # which PEFT keeps beside a trained copy
+                self.whole[re.sub(r"\.(base_layer|modules_to_save)\.", ".", name)] = stored
         if not self._weights.headers:
             raise UserError(f"{self.files[1]} holds no adapters. Save them again.")
 
