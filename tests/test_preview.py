@@ -72,7 +72,7 @@ def test_no_weights_are_asked_of_the_hub(tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("source", "options", "message"),
     [
-        (5, {}, "names or paths"),
+        (5, {}, "`source` must be a string"),
         ("lm-eval:mmlu", {"task": True}, "words its own tasks"),
         ("hellaswag", {"task": True, "column": "a"}, "are for text"),
         ("missing.jsonl", {}, "no file"),

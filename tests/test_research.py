@@ -114,6 +114,6 @@ def test_a_saved_result_exports_and_is_guarded(study, llama, tmp_path):
     shutil.copy(saved / "codes/1/tensors.safetensors", saved / "codes/2")
     with pytest.raises(wb.UserError, match="damaged"):
         study.load(saved)
-    (saved / "result.json").write_text(json.dumps({"format": "quant-workbench result 2"}))
+    (saved / "result.json").write_text(json.dumps({"format": "quant-workbench result 99"}))
     with pytest.raises(wb.UserError, match="later release"):
         study.load(saved)

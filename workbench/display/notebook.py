@@ -70,7 +70,7 @@ def _run(source: NotebookNode, parameters: dict[str, Any] | None) -> NotebookNod
             parameters,
             kernel_name="python3",
             kernel_manager_class=Remembered,
-            extra_arguments=["--log-level=ERROR"],
+            extra_arguments=["--log-level=CRITICAL"],
             progress_bar=False,
             stderr_file=sys.stderr,
         )

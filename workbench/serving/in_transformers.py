@@ -97,5 +97,5 @@ def online(source: str, device: str, test: Test, timeout: float) -> Iterator[Row
                     timings, seconds = send(server.port, bodies, rate, timeout, work.concurrency)
                     yield of_requests(timings) | of_totals(timings, seconds)
             except NativeError:
-                server.check_alive()
+                server.check_alive(within=0.5)  # a server that dies closes its connections first
                 raise

@@ -31,9 +31,9 @@ class Started:
         lines = os.pread(self.log.fileno(), 2000, max(0, size - 2000)).decode(errors="replace").strip().splitlines()
         return NativeError(f"{what} Its last output: {' / '.join(lines[-3:]) or 'none'}")
 
-    def check_alive(self) -> None:
-        if (status := self.process.poll()) is not None:
-            raise self.failure(f"The server stopped with status {status}.")
+    def check_alive(self, within: float = 0) -> None:
+        with suppress(subprocess.TimeoutExpired):
+            raise self.failure(f"The server stopped with status {self.process.wait(within)}.")
 
 
 @contextmanager
