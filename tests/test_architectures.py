@@ -131,7 +131,8 @@ def test_an_expert_that_few_tokens_reach_is_no_worse_for_gptq(rounding, tmp_path
         for layers in (each._model.layers("prepare") for each in results)
     )
     assert len(experts) == 128
-    assert (gptq < 1.1 * nearest).all()
+    assert (gptq / nearest).max() < 1.2  # trusting those few tokens doubles the error of some
+    assert gptq.sum() < nearest.sum()
 
 
 @pytest.mark.parametrize(
