@@ -1,4 +1,4 @@
-"""Tiny random models of architectures that only transformers can run. Each has every kind of block that its type has."""
+"""Tiny random models of architectures that only transformers can run, with every kind of block that each has."""
 
 import transformers
 
