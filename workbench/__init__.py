@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from workbench.base.errors import UserError
     from workbench.data.tasks import Task
     from workbench.data.text import Text
-    from workbench.recipes.formats import FP8, NF4, Int, Static
+    from workbench.recipes.formats import FP8, NF4, Codebook, Int, Static
     from workbench.recipes.functions import Function
     from workbench.recipes.options import (
         AWQ,
@@ -42,6 +42,7 @@ __all__ = [
     "NF4",
     "PEFT",
     "PRESETS",
+    "Codebook",
     "Export",
     "Function",
     "Int",
@@ -80,7 +81,7 @@ _HOMES = {
     "base.errors": ["UserError"],
     "data.tasks": ["Task"],
     "data.text": ["Text"],
-    "recipes.formats": ["FP8", "NF4", "Int", "Static"],
+    "recipes.formats": ["FP8", "NF4", "Codebook", "Int", "Static"],
     "recipes.functions": ["Function"],
     "recipes.recipe": ["PRESETS", "Recipe"],
     "runtimes.adb": ["Phone"],

@@ -11,7 +11,7 @@ from workbench.base.values import Row
 from workbench.measure.statistics import mean_interval
 from workbench.model.architecture import part_of
 from workbench.model.plan import Plan
-from workbench.recipes.formats import NF4, Format, Int, Static, spell_format
+from workbench.recipes.formats import Format, Int, Static, spell_format
 from workbench.recipes.options import GPTQ, HQQ, PEFT, Nearest, OnlineHadamard, QuaRot
 from workbench.recipes.recipe import EMBEDDING, HEAD, Recipe
 
@@ -143,9 +143,7 @@ def suggest(plan: Plan, layers: list[Row]) -> tuple[Recipe | None, str]:
         return None, "It was quantized or fine-tuned to differ from the float model, so no recipe is suggested."
     changes: Row = {}
     reasons = []
-    has_nf4 = any(isinstance(weights, NF4) for weights, _ in plan.schemes.values())
-    is_coarse = isinstance(recipe.weights, Int) and recipe.weights.bits < 8
-    if isinstance(recipe.rounding, Nearest | HQQ) and is_coarse and not has_nf4:
+    if isinstance(recipe.rounding, Nearest | HQQ) and recipe.weights and recipe.weights.bits < 8:
         changes["rounding"] = GPTQ()
         reasons.append("round with GPTQ, which adds no bytes")
     can_rotate = not (recipe.rotation or isinstance(recipe.adapter, PEFT) or plan.architecture.why_not_dense)
@@ -169,7 +167,7 @@ def suggest(plan: Plan, layers: list[Row]) -> tuple[Recipe | None, str]:
         if row["kl_activations"] > row["kl_weights"]:
             overrides |= {} if rotates and row["share"] <= 0.5 else {layer: None}
         elif weights:
-            finer = Int(8) if isinstance(weights, Int) and weights.bits < 8 else None
+            finer = Int(8) if weights.bits < 8 else None
             overrides |= dict.fromkeys(
                 [EMBEDDING, HEAD] if plan.shares_head and layer in (EMBEDDING, HEAD) else [layer], finer
             )

@@ -12,6 +12,7 @@ from workbench.methods.gptq import Solver
 from workbench.methods.layers import FloatLayers, Linear
 from workbench.methods.stages import CacheRounded, PreparedLayers
 from workbench.model.network import Routed, Walk, batches
+from workbench.recipes.formats import NF4
 from workbench.recipes.options import GPTQ
 from workbench.recipes.recipe import HEAD
 
@@ -110,12 +111,17 @@ class QuantizedStream:
         hessian, drift, residual_drift = self._moments(layers, exact if self.options.refit else None)
         if self.walk.routed:
             distrust(hessian, drift, len(self.walk.routed.tokens))
-        solver, codes = Solver(hessian, drift, self.options), {}
+        solver, codes = Solver(hessian, drift, self.options), dict[str, Codes]()
         del hessian
         if self.grids:
             return {layer: solver.round_onto(self.source.weight(layer), self.grids(layer)) for layer in layers}
         for format, members in groupby(layers, lambda layer: self.plan.schemes[layer].weights):
             assert format is not None
+            if isinstance(format, NF4):  # its scales are quantized layer by layer
+                codes |= {
+                    layer: solver.quantize(self.source.weight(layer), format, residual_drift) for layer in members
+                }
+                continue
             weights = {layer: self.source.weight(layer) for layer in members}
             sizes = {layer: len(weight) for layer, weight in weights.items()}
             stacked = torch.cat([*weights.values()]) if len(weights) > 1 else weights.popitem()[1]

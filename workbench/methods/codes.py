@@ -5,21 +5,17 @@ from dataclasses import dataclass, field, replace
 import torch
 from torch import Tensor
 
-from workbench.recipes.formats import FP8, NF4, Format, Int
+from workbench.recipes.formats import FP8, NF4, Codebook, Format, Int
 
 # A normal number in bf16 and fp32, so that all-zero groups neither divide by zero nor upset a runtime.
 SMALLEST_SCALE = 2.0**-60
 SCALE_STEPS = 16  # a two-level scale is a multiple of this fraction of the largest in its row
-# The normal distribution's quantiles (Dettmers et al., 2023), to the four decimals that torchao uses.
-NF4_LEVELS = torch.tensor(
-    [-10000, -6962, -5251, -3949, -2844, -1848, -911, 0, 796, 1609, 2461, 3379, 4407, 5626, 7230, 10000]
-).div(10000)
 
 
 @dataclass(frozen=True)
 class Codes:
     format: Format
-    values: Tensor  # [out, in], int8 or float8_e4m3fn. NF4's are indices of its levels.
+    values: Tensor  # [out, in], int8 or float8_e4m3fn. A codebook's are indices of its levels.
     scales: Tensor  # [out, groups], fp32 holding only what the format can store
     zeros: Tensor | None  # [out, groups], int8
     nested: dict[str, Tensor] = field(default_factory=dict)  # how NF4 stores its scales
@@ -27,8 +23,7 @@ class Codes:
     @classmethod
     def from_levels(cls, format: Format, levels: Tensor, scales: Tensor, zeros: Tensor | None) -> "Codes":
         """From float tensors: `levels` [out, groups, size] with its `scales` and `zeros` [out, groups, 1]."""
-        levels = _nf4_index(levels) if isinstance(format, NF4) else levels
-        values = levels.flatten(1).to(torch.float8_e4m3fn if isinstance(format, FP8) else torch.int8).contiguous()
+        values = format.encode(levels).flatten(1).contiguous()
         return cls(format, values, scales[..., 0].contiguous(), None if zeros is None else zeros[..., 0].to(torch.int8))
 
     @classmethod
@@ -53,9 +48,7 @@ class Codes:
         return replace(self, values=Codes.from_levels(self.format, levels, *self.grid).values)
 
     def dequantize(self) -> Tensor:
-        is_index = isinstance(self.format, NF4)
-        levels = NF4_LEVELS.to(self.scales.device)[self.values.int()] if is_index else self.values.float()
-        levels = grouped(levels, self.format)
+        levels = grouped(self.format.decode(self.values), self.format)
         if self.zeros is not None:
             levels -= self.zeros[..., None]
         return levels.mul_(self.scales[..., None]).flatten(1)
@@ -87,22 +80,26 @@ def range_scales(groups: Tensor, format: Format) -> tuple[Tensor, Tensor | None]
         least, most = groups.amin(-1, keepdim=True).clamp(max=0), groups.amax(-1, keepdim=True).clamp(min=0)
         scales = storable((most - least) / (high - low), format)
         return scales, (low - (least / scales).round()).clamp(low, high)
+    if isinstance(format, Codebook):  # its two ends need not be alike
+        return storable(
+            torch.maximum(groups.amin(-1, keepdim=True) / low, groups.amax(-1, keepdim=True) / high), format
+        ), None
     return storable(groups.abs().amax(-1, keepdim=True) / ((high - low) / 2), format), None
 
 
 def nearest_levels(x: Tensor, scales: Tensor, zeros: Tensor | None, format: Format) -> Tensor:
     """The nearest code to each value, as a float."""
-    levels = x / scales
-    if isinstance(format, FP8):
-        return levels.clamp_(*format.limits).to(torch.float8_e4m3fn).float()
-    if isinstance(format, NF4):
-        return NF4_LEVELS.to(x.device)[_nf4_index(levels)]
-    levels.round_()
-    return (levels if zeros is None else levels.add_(zeros)).clamp_(*format.limits)
+    return format.nearest(x / scales, zeros)
 
 
-def _nf4_index(levels: Tensor) -> Tensor:
-    return torch.bucketize(levels.contiguous(), ((NF4_LEVELS[1:] + NF4_LEVELS[:-1]) / 2).to(levels.device))
+def nest(scales: Tensor, format: NF4) -> tuple[Tensor, dict[str, Tensor]]:
+    """A whole layer's scales [out, groups, 1], less their mean, become int8 in runs that each have an fp32 factor."""
+    mean = scales.mean()
+    runs = (scales - mean).view(-1, format.scale_run(len(scales), scales.shape[1] * format.group))
+    factors = 128 / runs.abs().amax(-1, keepdim=True).clamp(min=SMALLEST_SCALE)
+    scale_codes = (runs * factors).round().clamp(-128, 127)
+    nested = {"scale_codes": scale_codes.flatten().to(torch.int8), "factors": factors[:, 0], "mean": mean}
+    return (scale_codes / factors + mean).view_as(scales), nested
 
 
 def centred(levels: Tensor, zeros: Tensor | None) -> Tensor:

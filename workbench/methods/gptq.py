@@ -13,11 +13,12 @@ from workbench.methods.codes import (
     grouped,
     is_two_level,
     nearest_levels,
+    nest,
     range_scales,
     storable,
 )
 from workbench.methods.rounding import row_chunks
-from workbench.recipes.formats import Format
+from workbench.recipes.formats import NF4, Format
 from workbench.recipes.options import GPTQ
 
 _LAZY_COLUMNS, _WEIGHTS_AT_ONCE = 64, 2**26
@@ -66,7 +67,8 @@ class Solver:
 
     def quantize(self, weight: Tensor, format: Format, residual_drift: Tensor | None = None) -> Codes:
         """`residual_drift` is E'X, for the error E of the residual stream that the outputs are added to."""
-        if len(chunks := weight.split(size := max(1, _WEIGHTS_AT_ONCE // weight.shape[1]))) > 1:  # rows are independent
+        size = len(weight) if isinstance(format, NF4) else max(1, _WEIGHTS_AT_ONCE // weight.shape[1])
+        if len(chunks := weight.split(size)) > 1:  # rows are independent, unless they share their scales' scales
             drifts = [None] * len(chunks) if residual_drift is None else residual_drift.split(size)
             return Codes.concatenate([self.quantize(rows, format, d) for rows, d in zip(chunks, drifts, strict=True)])
         if self.drift is not None:
@@ -79,7 +81,9 @@ class Solver:
             scales, zeros = _search_scales(weight, format, self.upper.diagonal()[self.restore] ** -2)
         else:
             scales, zeros = range_scales(grouped(weight, format), format)
-        return Codes.from_levels(format, grouped(self._round(weight, format, scales, zeros), format), scales, zeros)
+        scales, nested = nest(scales, format) if isinstance(format, NF4) else (scales, {})
+        levels = grouped(self._round(weight, format, scales, zeros), format)
+        return replace(Codes.from_levels(format, levels, scales, zeros), nested=nested)
 
     def _round(self, weight: Tensor, format: Format, scales: Tensor, zeros: Tensor | None) -> Tensor:
         columns = weight.T[self.order]  # [in, out], so that each step reads one contiguous row

@@ -92,6 +92,6 @@ def round_part(source: FloatLayers, plan: Plan, part: str) -> dict[str, Codes]:
         format = plan.schemes[layer].weights
         assert format is not None
         # An 8-bit table is the largest matrix, and has the least to gain.
-        is_fine_table = layer == EMBEDDING and format.limits[1] >= 127
+        is_fine_table = layer == EMBEDDING and format.bits >= 8
         codes[layer] = round_weight(source.weight(layer), format, 0 if is_fine_table else iterations)
     return codes

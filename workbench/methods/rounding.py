@@ -5,7 +5,15 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from workbench.methods.codes import SMALLEST_SCALE, Codes, centred, grouped, nearest_levels, range_scales, storable
+from workbench.methods.codes import (
+    Codes,
+    centred,
+    grouped,
+    nearest_levels,
+    nest,
+    range_scales,
+    storable,
+)
 from workbench.recipes.formats import NF4, Format
 
 _CHUNK_ELEMENTS = 2**18  # stays in the CPU's cache across iterations
@@ -20,8 +28,6 @@ def round_weight(weight: Tensor, format: Format, iterations: int = 0) -> Codes:
 
     This is HQQ's scale-only form, as in ExecuTorch: the kernels take whole-number zero points, so those stay put.
     """
-    if isinstance(format, NF4):
-        return _round_nf4(weight, format)
     pieces = []
     for rows in row_chunks(weight):
         groups = grouped(rows, format)
@@ -33,17 +39,8 @@ def round_weight(weight: Tensor, format: Format, iterations: int = 0) -> Codes:
             scales = torch.where(energy > 0, fitted, scales)
         scales = storable(scales, format)
         pieces.append(Codes.from_levels(format, nearest_levels(groups, scales, zeros, format), scales, zeros))
-    return Codes.concatenate(pieces)
-
-
-def _round_nf4(weight: Tensor, format: NF4) -> Codes:
-    """Double quantization: the scales, less their mean, are int8 in runs that each have an fp32 factor."""
-    groups = grouped(weight, format)
-    widest = groups.abs().amax(-1, keepdim=True)
-    mean = widest.mean()
-    runs = (widest - mean).view(-1, format.scale_run(*weight.shape))
-    factors = 128 / runs.abs().amax(-1, keepdim=True).clamp(min=SMALLEST_SCALE)
-    scale_codes = (runs * factors).round().clamp(-128, 127)
-    scales = (scale_codes / factors + mean).view_as(widest)
-    nested = {"scale_codes": scale_codes.flatten().to(torch.int8), "factors": factors[:, 0], "mean": mean}
-    return replace(Codes.from_levels(format, nearest_levels(groups, scales, None, format), scales, None), nested=nested)
+    codes = Codes.concatenate(pieces)
+    if not isinstance(format, NF4):
+        return codes
+    scales, nested = nest(codes.grid[0], format)
+    return replace(codes, scales=scales[..., 0], nested=nested).snapped(weight)

@@ -67,7 +67,7 @@ class _Pool:
         groups = grouped(turned, format)
         is_symmetric = self.kind.is_weight and not (isinstance(format, Int) and format.has_zero_point)
         spans = 2 * groups.abs().amax(-1) if is_symmetric else groups.amax(-1) - groups.amin(-1)
-        steps = 2 ** (format.bits if isinstance(format, Int) else 4) - 1
+        steps = 2**format.bits - 1
         return total.float() * (spans / steps).square().mean()
 
 

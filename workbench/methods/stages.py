@@ -7,12 +7,12 @@ import torch
 from torch import Tensor, nn
 
 from workbench.base.quiet import quiet_imports
-from workbench.methods.codes import NF4_LEVELS, Codes, centred, grouped, nearest_levels
+from workbench.methods.codes import Codes, centred, grouped, nearest_levels
 from workbench.methods.gpu import KernelLinear, uses_gpu_kernel
 from workbench.methods.layers import Adapted, Derived, FloatLayers, Linear, RoundTokens, Table, straight_through
 from workbench.model.architecture import Site
 from workbench.model.plan import Plan
-from workbench.recipes.formats import NF4, Format, Int
+from workbench.recipes.formats import NF4, Codebook, Format, Int
 from workbench.recipes.recipe import HEAD
 
 _WEIGHTS_AT_ONCE = 2**27
@@ -109,6 +109,8 @@ def torchao_tensor(codes: Codes, int8_activations: bool) -> Tensor:
 
     if isinstance(codes.format, NF4):
         return _nf4_tensor(codes, codes.format)
+    if isinstance(codes.format, Codebook):  # torchao has no tensor for it
+        return codes.dequantize()
     block = [1, codes.format.group or codes.values.shape[1]]
     if not isinstance(codes.format, Int):
         return Float8Tensor(codes.values, codes.scales, block_size=block, dtype=torch.float32)
@@ -126,4 +128,6 @@ def _nf4_tensor(codes: Codes, format: NF4) -> Tensor:
     indices = values.flatten().view(torch.uint8)
     sizes = format.group, codes.scales.numel(), format.scale_run(*values.shape)
     scales = nested["scale_codes"], nested["factors"], nested["mean"]
-    return NF4Tensor(layout, *sizes, *scales, indices[0::2] << 4 | indices[1::2], NF4_LEVELS.to(values.device))
+    return NF4Tensor(
+        layout, *sizes, *scales, indices[0::2] << 4 | indices[1::2], torch.tensor(format.levels, device=values.device)
+    )

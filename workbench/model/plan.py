@@ -7,7 +7,8 @@ from workbench.base.files import user_path
 from workbench.base.values import Value
 from workbench.model.architecture import Architecture, Site
 from workbench.model.peft import adapter_ranks
-from workbench.recipes.formats import NF4, Format, FormatOrFloat, Int, Static, spell_format
+from workbench.recipes.formats import NF4, Codebook, Format, FormatOrFloat, Int, Static, spell_format, spell_in_full
+from workbench.recipes.functions import Function
 from workbench.recipes.options import PEFT, Nearest, OnlineHadamard, QLoRA, QuaRot, SpinQuant
 from workbench.recipes.recipe import EMBEDDING, HEAD, Recipe, Scheme, matches
 
@@ -107,8 +108,8 @@ class Plan:
             raise UserError(
                 f"There are no weights for {recipe.rounding.method} to round. Set `weights`, or a `preset`."
             )
-        if recipe.rounding != Nearest() and any(isinstance(each, NF4) for each in formats):
-            raise UserError(f"NF4 is rounded to nearest. Leave out {recipe.rounding.method}, or use integer weights.")
+        if isinstance(recipe.rounding, Function) and any(isinstance(each, NF4) for each in formats):
+            raise UserError("NF4 quantizes its scales again, so a function cannot choose them. Use a wb.Codebook.")
         if isinstance(recipe.adapter, PEFT) and (recipe.rotation or recipe.scaling):
             raise UserError("PEFT adapters fit the weights as they were. Leave out `rotation` and `scaling`.")
         if isinstance(recipe.adapter, QLoRA) and not (recipe.adapter.steps or recipe.adapter.qat_steps):
@@ -205,7 +206,7 @@ class Plan:
         turned = tuple(reader for name in self.rotations for reader in readers.get(name, ()))
         formats = [each for layer, scheme in self.schemes.items() if layer.endswith(turned) for each in scheme]
         formats += [self.token_cache] if "R2" in self.rotations else []
-        return any(isinstance(each, Int | NF4) for each in formats)
+        return any(isinstance(each, Int | Codebook) for each in formats)
 
     @property
     def data(self) -> str | None:
@@ -223,7 +224,7 @@ class Plan:
 
     def describe(self) -> dict[str, object]:
         """The formats, as JSON."""
-        schemes = {layer: [spell_format(each) for each in scheme] for layer, scheme in self.schemes.items()}
+        schemes = {layer: [spell_in_full(each) for each in scheme] for layer, scheme in self.schemes.items()}
         return {"schemes": schemes, "kv_cache": spell_format(self.token_cache)}
 
     @property

@@ -1,13 +1,22 @@
-"""Number formats. They say what is stored, and nothing about how it is chosen."""
+"""Number formats. Each knows its levels and its size. A weight is a level times its group's scale.
+
+They round tensors without importing torch, so that a recipe can be read without it.
+"""
+
+from __future__ import annotations
 
 import math
 import re
-from typing import Annotated, Any, Literal
+from functools import cache
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, PlainSerializer
 
 from workbench.base.errors import UserError
 from workbench.base.values import Value
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 
 class Int(Value):
@@ -48,6 +57,18 @@ class Int(Value):
         per_group = self.scale_bits + (8 if self.has_zero_point else 0)
         return rows * (columns * self.bits + groups * per_group)
 
+    def nearest(self, x: Tensor, zeros: Tensor | None) -> Tensor:
+        """The nearest level to each value, as a float. It may write over `x`."""
+        x.round_()
+        return (x if zeros is None else x.add_(zeros)).clamp_(*self.limits)
+
+    def encode(self, levels: Tensor) -> Tensor:
+        """As the store holds them, in one byte each."""
+        return levels.char()
+
+    def decode(self, values: Tensor) -> Tensor:
+        return values.float()
+
     def __str__(self) -> str:
         group = f"-{'block' if self.two_level else 'g'}{self.group}" if self.group else ""
         return f"int{self.bits}{group}" + ("-asym" if self.has_zero_point else "")
@@ -55,6 +76,10 @@ class Int(Value):
 
 class FP8(Value):
     """E4M3 with one fp32 scale per output channel, or per token for activations."""
+
+    @property
+    def bits(self) -> int:
+        return 8
 
     @property
     def group(self) -> None:
@@ -71,21 +96,99 @@ class FP8(Value):
     def stored_bits(self, rows: int, columns: int) -> int:
         return rows * (columns * 8 + self.scale_bits)
 
+    def nearest(self, x: Tensor, zeros: Tensor | None) -> Tensor:
+        return self.encode(x.clamp_(*self.limits)).float()
+
+    def encode(self, levels: Tensor) -> Tensor:
+        import torch
+
+        return levels.to(torch.float8_e4m3fn)
+
+    def decode(self, values: Tensor) -> Tensor:
+        return values.float()
+
     def __str__(self) -> str:
         return "fp8"
 
 
-class NF4(Value):
+class Codebook(Value):
+    """A format of your own: any `levels`, with a bf16 scale per `group` of inputs, or per output channel.
+
+    A code takes `bits`, by default the fewest whole ones that can number the levels.
+    """
+
+    name: str = Field(pattern=r"^[a-z][a-z0-9_]*$")
+    levels: tuple[Annotated[float, Field(allow_inf_nan=False)], ...] = Field(min_length=2, max_length=256)
+    group: int | None = Field(default=None, ge=2)
+    bits: float = Field(le=8)
+
+    def __init__(self, name: str, levels: Any, group: int | None = None, bits: float | None = None) -> None:
+        try:
+            levels = tuple(sorted({float(level) for level in levels}))
+        except (TypeError, ValueError):
+            raise UserError(f"The levels of {name!r} must be a list of numbers, such as [-1, 0, 1].") from None
+        least = math.log2(max(len(levels), 1))
+        super().__init__(name=name, levels=levels, group=group, bits=math.ceil(least) if bits is None else bits)
+        if not levels[0] < 0 < levels[-1]:
+            raise UserError(f"Weights have both signs, so {name!r} needs levels below and above zero.")
+        if self.bits < least:
+            raise UserError(
+                f"{len(levels)} levels do not fit in {bits} bits. Give {math.ceil(100 * least) / 100} or more."
+            )
+        if type(self) is Codebook and re.fullmatch(r"int\d+|fp8|nf4|float|auto|static\d+", name):
+            raise UserError(f"{name!r} is the name of a built-in format. Choose another.")
+
+    @property
+    def limits(self) -> tuple[float, float]:
+        return self.levels[0], self.levels[-1]
+
+    @property
+    def scale_bits(self) -> int:
+        return 16
+
+    def stored_bits(self, rows: int, columns: int) -> int:
+        return math.ceil(rows * columns * self.bits) + rows * columns // (self.group or columns) * self.scale_bits
+
+    def nearest(self, x: Tensor, zeros: Tensor | None) -> Tensor:
+        return self.decode(self.encode(x))
+
+    def encode(self, levels: Tensor) -> Tensor:
+        """The nearest level's index."""
+        import torch
+
+        return torch.bucketize(levels.contiguous(), _table(self.levels, levels.device)[1]).byte().view(torch.int8)
+
+    def decode(self, values: Tensor) -> Tensor:
+        return _table(self.levels, values.device)[0][values.int() & 255]
+
+    def __str__(self) -> str:
+        return self.name + (f"-g{self.group}" if self.group else "")
+
+
+@cache
+def _table(levels: tuple[float, ...], device: Any) -> tuple[Tensor, Tensor]:
+    """The levels, and the points halfway between them."""
+    import torch
+
+    table = torch.tensor(levels, device=device)
+    return table, (table[1:] + table[:-1]) / 2
+
+
+# The normal distribution's quantiles (Dettmers et al., 2023), to the four decimals that torchao uses.
+_NF4_LEVELS = [-1, -0.6962, -0.5251, -0.3949, -0.2844, -0.1848, -0.0911, 0]
+_NF4_LEVELS += [0.0796, 0.1609, 0.2461, 0.3379, 0.4407, 0.5626, 0.723, 1]
+
+
+class NF4(Codebook):
     """4-bit NormalFloat. Each `group` of inputs has a scale, and the scales are quantized again, to 8 bits."""
 
     group: int = Field(default=64, ge=2, multiple_of=2)
 
-    def __init__(self, group: int = 64, **options: Any) -> None:
-        super().__init__(group=group, **options)
+    def __init__(self, group: int = 64) -> None:
+        super().__init__("nf4", _NF4_LEVELS, group)
 
-    @property
-    def limits(self) -> tuple[int, int]:
-        return -1, 1
+    def replace(self, **changes: Any) -> NF4:
+        return NF4(**{"group": self.group} | changes)
 
     @property
     def scale_bits(self) -> int:
@@ -98,9 +201,6 @@ class NF4(Value):
     def stored_bits(self, rows: int, columns: int) -> int:
         scales = rows * columns // self.group
         return 4 * rows * columns + self.scale_bits * scales + 32 * (scales // self.scale_run(rows, columns) + 1)
-
-    def __str__(self) -> str:
-        return f"nf4-g{self.group}"
 
 
 class Static(Value):
@@ -115,7 +215,7 @@ class Static(Value):
         return f"static{self.bits}"
 
 
-Format = Int | FP8 | NF4
+Format = Int | FP8 | Codebook
 
 
 def parse_format(spelling: object) -> Format | None:
@@ -127,6 +227,8 @@ def parse_format(spelling: object) -> Format | None:
         return FP8() if text == "fp8" else None
     if match := re.fullmatch(r"nf4(?:-g(\d+))?", text):
         return NF4(int(match[1])) if match[1] else NF4()
+    if match := re.fullmatch(r"(\w+)(?:-g(\d+))?: *(\d(?:\.\d+)?) bits:(.+)", text):
+        return Codebook(match[1], match[4].split(), int(match[2]) if match[2] else None, float(match[3]))
     if match := re.fullmatch(r"int(\d+)-block(\d+)", text):
         return Int(int(match[1]), int(match[2]), two_level=True)
     if match := re.fullmatch(r"int(\d+)(?:-g(\d+))?(-asym)?", text):
@@ -147,5 +249,12 @@ def spell_format(value: object) -> str:
     return "float" if value is None else str(value)
 
 
-FormatOrFloat = Annotated[Format | None, BeforeValidator(parse_format), PlainSerializer(spell_format)]
+def spell_in_full(value: object) -> str:
+    """For files and keys. It holds a codebook's levels, so it needs no code to be read again."""
+    if type(value) is not Codebook:
+        return spell_format(value)
+    return f"{value}: {value.bits!r} bits: {' '.join(map(repr, value.levels))}"
+
+
+FormatOrFloat = Annotated[Format | None, BeforeValidator(parse_format), PlainSerializer(spell_in_full)]
 Activations = Annotated[Format | Static | None, BeforeValidator(_parse_activations), PlainSerializer(spell_format)]

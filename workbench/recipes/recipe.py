@@ -12,7 +12,17 @@ from workbench.base.arguments import checked
 from workbench.base.errors import UserError, unknown
 from workbench.base.files import check_link, check_writable, replace_files, user_path
 from workbench.base.values import Value, read_toml
-from workbench.recipes.formats import FP8, Activations, Format, FormatOrFloat, Int, Static, parse_format, spell_format
+from workbench.recipes.formats import (
+    FP8,
+    Activations,
+    Format,
+    FormatOrFloat,
+    Int,
+    Static,
+    parse_format,
+    spell_format,
+    spell_in_full,
+)
 from workbench.recipes.functions import OFFERED, Function
 from workbench.recipes.options import (
     GPTQ,
@@ -39,7 +49,7 @@ _TABLES = {EMBEDDING: "embedding", HEAD: "head"}
 FormatOrAuto = Annotated[
     Format | Literal["auto"] | None,
     BeforeValidator(lambda value: value if value == "auto" else parse_format(value)),
-    PlainSerializer(spell_format),
+    PlainSerializer(spell_in_full),
 ]
 
 
