@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from workbench.api.export import Export
     from workbench.api.housekeeping import list_store, prune_store
     from workbench.api.logs import read_logs
+    from workbench.api.plugins import register
     from workbench.api.preview import preview
     from workbench.api.servers import read_vllm, serve_bench
     from workbench.api.study import Study
@@ -33,6 +34,7 @@ if TYPE_CHECKING:
     )
     from workbench.recipes.recipe import PRESETS, Recipe
     from workbench.runtimes.adb import Phone
+    from workbench.targets.custom import Target
 
 __all__ = [
     "AWQ",
@@ -57,6 +59,7 @@ __all__ = [
     "SpinQuant",
     "Static",
     "Study",
+    "Target",
     "Task",
     "Text",
     "UserError",
@@ -66,6 +69,7 @@ __all__ = [
     "prune_store",
     "read_logs",
     "read_vllm",
+    "register",
     "serve_bench",
 ]
 
@@ -75,6 +79,7 @@ _HOMES = {
     "api.export": ["Export"],
     "api.housekeeping": ["list_store", "prune_store"],
     "api.logs": ["read_logs"],
+    "api.plugins": ["register"],
     "api.preview": ["preview"],
     "api.servers": ["read_vllm", "serve_bench"],
     "api.study": ["Study"],
@@ -85,6 +90,7 @@ _HOMES = {
     "recipes.functions": ["Function"],
     "recipes.recipe": ["PRESETS", "Recipe"],
     "runtimes.adb": ["Phone"],
+    "targets.custom": ["Target"],
 }
 
 

@@ -12,7 +12,7 @@ import pytest
 import workbench as wb
 from workbench.api.result import Result
 
-CALLABLES = {name: getattr(wb, name) for name in wb.__all__ if name not in ("PRESETS", "UserError")}
+CALLABLES = {name: getattr(wb, name) for name in wb.__all__ if name not in ("PRESETS", "UserError", "Target")}
 CALLABLES |= {
     f"{owner.__name__}.{name}": getattr(owner, name)
     for owner in (wb.Study, Result, wb.Export, wb.Recipe)

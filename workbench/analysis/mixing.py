@@ -9,43 +9,49 @@ import numpy as np
 from workbench.base.errors import UserError
 from workbench.base.isolation import stream
 from workbench.model.plan import Plan
-from workbench.recipes.formats import Format, Int
+from workbench.recipes.formats import Format, Int, spell_in_full
 from workbench.recipes.recipe import EMBEDDING, HEAD, matches
-from workbench.targets.xnnpack import XNNPACK
+from workbench.targets import find_target
+from workbench.targets.target import Target
 
-_FORMATS = (Int(4), Int(4, 128), Int(4, 64), Int(4, 32), Int(8))
-_TARGET = XNNPACK()
+
+def mixed_for(plan: Plan) -> Target:
+    return find_target(plan.recipe.target or "xnnpack")
 
 
 def choices(plan: Plan) -> dict[str, list[Format]]:
     """The formats that the target can run, for each layer whose format the recipe leaves open."""
-    recipe = plan.recipe
+    recipe, target = plan.recipe, mixed_for(plan)
     fixed = {layer for layer in plan.shapes if any(matches(pattern, layer) for pattern, _ in recipe.overrides)}
     fixed |= {layer for layer, format in {EMBEDDING: recipe.embedding, HEAD: recipe.head}.items() if format != "auto"}
     if plan.architecture.tied and fixed & {EMBEDDING, HEAD}:
         fixed |= {EMBEDDING, HEAD}
     return {
-        layer: [each for each in _FORMATS if columns % (each.group or 1) == 0 and _TARGET.has_kernel(each, columns)]
+        layer: target.mixable(columns)
         for layer, (_, columns) in plan.shapes.items()
-        if layer not in fixed and plan.schemes[layer].weights
+        if layer not in fixed and plan.schemes[layer].weights and target.mixable(columns)
     }
 
 
 def _sizes(plan: Plan) -> dict[str, dict[Format, float]]:
     """Each choice's megabytes, over those of the layer as it is. A shared head follows the embedding."""
+    target = mixed_for(plan)
     return {
-        layer: {each: _TARGET.layer_mb(plan, layer, each) - _TARGET.layer_mb(plan, layer) for each in formats}
+        layer: {each: target.layer_mb(plan, layer, each) - target.layer_mb(plan, layer) for each in formats}
         for layer, formats in choices(plan).items()
         if not (layer == HEAD and plan.shares_head)
     }
 
 
 def check_budget(plan: Plan) -> None:
+    target = mixed_for(plan)
     if (budget := plan.recipe.max_mb) is None:
         return
-    if refusal := _TARGET.refusal(plan) or (not choices(plan) and "No quantized layer is left to choose for."):
-        raise UserError(f"`max_mb` mixes formats for XNNPACK. {refusal}")
-    smallest = _TARGET.size(plan).most + sum(min(sizes.values()) for sizes in _sizes(plan).values())
+    if refusal := target.refusal(plan) or (
+        not choices(plan) and "No quantized layer is left that it has a choice for."
+    ):
+        raise UserError(f"`max_mb` mixes formats for {target.title}. {refusal}")
+    smallest = target.planned_mb(plan) + sum(min(sizes.values()) for sizes in _sizes(plan).values())
     if smallest > budget:
         raise UserError(f"No mix fits in {budget:g} MB. Allow {np.ceil(smallest * 100) / 100:g} MB or more.")
 
@@ -71,23 +77,24 @@ def choose_formats(plan: Plan, sensitivity: Mapping[str, Mapping[str, float]]) -
     costs = np.array([sum(sensitivity[each][str(f)] for each in sharers.get(layer, [layer])) for layer, f in options])
     members = np.array([[layer == each for each, _ in options] for layer in sizes], float)
     # In bytes, so that the solver's tolerance is far less than one.
-    room = 1e6 * (plan.recipe.max_mb - _TARGET.size(plan).most)
+    room = 1e6 * (plan.recipe.max_mb - mixed_for(plan).planned_mb(plan))
     weights = np.array([1e6 * sizes[layer][format] for layer, format in options])
     (taken,) = stream(f"{__name__}:solve_knapsack", costs, members, weights, room)  # HiGHS prints to standard output
-    chosen = {layer: str(format) for layer, format in compress(options, taken)}
+    chosen = {layer: spell_in_full(format) for layer, format in compress(options, taken)}
     return chosen | ({HEAD: chosen[EMBEDDING]} if plan.shares_head and EMBEDDING in chosen else {})
 
 
 def describe_choice(plan: Plan, sensitivity: Mapping[str, Mapping[str, float]]) -> list[dict[str, Any]]:
     """A row for each layer that had a choice. Layers compare by their KL in one base format."""
-    rows, base = [], Int(4, 32)
+    rows, target = [], mixed_for(plan)
+    base = Int(4, 32) if Int(4, 32) in (offered := target.mixable(plan.architecture.width)) else offered[0]
     for layer, costs in sensitivity.items():
         if str(base) in costs:
             format = str(plan.schemes[layer].weights)
             at_base = {
                 "base": str(base),
                 "kl_at_base": costs[str(base)],
-                "mb_at_base": _TARGET.layer_mb(plan, layer, base),
+                "mb_at_base": target.layer_mb(plan, layer, base),
             }
             rows.append({"layer": layer, "format": format, "kl": costs[format], **at_base})
     return rows

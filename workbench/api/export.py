@@ -19,7 +19,7 @@ from workbench.runtimes.adb import Phone
 from workbench.runtimes.launch import Runtime, on_this_machine
 from workbench.runtimes.phone import on_phone
 from workbench.runtimes.profile import profile
-from workbench.targets.folder import check_whole, model_files, read_manifest
+from workbench.targets.folder import PROGRAM, check_whole, model_files, read_manifest
 
 
 @checked
@@ -41,6 +41,10 @@ class Export(View):
     def _runtime(self) -> Runtime:
         if self._phone:
             return on_phone(self.folder, self._store, self._phone)
+        if "model_files" in self.manifest:
+            from workbench.runtimes.custom import CustomRuntime
+
+            return CustomRuntime(self.folder, self._store)
         return on_this_machine(self.folder, self._store)
 
     @property
@@ -97,8 +101,10 @@ class Export(View):
 
     def not_delegated(self) -> list[dict[str, Any]]:
         """Each operator that runs outside the backend: its calls in one forward pass, and the reason."""
-        why, counts = self._runtime.target.why_on_cpu, self.manifest["cpu_operators"]
-        return [{"operator": name.rpartition("::")[2], "calls": n, "why": why(name)} for name, n in counts.items()]
+        return [
+            {"operator": name.rpartition("::")[2], "calls": calls, "why": self._runtime.target.why_on_cpu(name)}
+            for name, calls in self.manifest["cpu_operators"].items()
+        ]
 
     def blocks(self) -> list[Block]:
         manifest, by_reason = self.manifest, defaultdict(list)
@@ -111,7 +117,7 @@ class Export(View):
             "Files": ", ".join(manifest["files"]),
         }
         notes = [Lead(str(note)) for note in manifest.get("notes", [])]
-        if manifest["target"] == "torchao":
+        if PROGRAM not in manifest["files"]:
             return [Facts({name: facts[name] for name in ("Export", "Calibration")}), *notes]
         if shards := manifest.get("blocks_by_shard"):
             options = manifest["options"]

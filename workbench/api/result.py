@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from workbench.analysis import notes
 from workbench.analysis.accuracy import Entry, tabulate
-from workbench.analysis.mixing import describe_choice
+from workbench.analysis.mixing import describe_choice, mixed_for
 from workbench.analysis.parity import judge, stage_changes, with_text
 from workbench.api.export import Export
 from workbench.base.arguments import checked
@@ -295,7 +295,7 @@ class Result(View):
         if (budget := self.recipe.max_mb) and stored.mb > budget:
             raise UserError(
                 f"On {target}, {self.name!r} takes {stored.mb:.4g} MB, and its `max_mb` is {budget:g}. "
-                "The formats are mixed to fit XNNPACK's files, so give it a lower `max_mb`."
+                f"The formats are mixed for {mixed_for(self.plan).title}, so give it a lower `max_mb`."
             )
         if not destination:
             return stored

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 _TEXT = "builtin, wikitext2, c4, a hub data set, a txt, md, jsonl, csv or parquet file, or a folder of them."
 Model = Annotated[str, typer.Argument(help="A hub id or a folder.")]
 RecipeName = Annotated[str, typer.Option(help="A preset such as int4-gptq, or a recipe file.")]
-Target = Annotated[str, typer.Option(help="xnnpack, vulkan, qnn, coreml, mlx or torchao.")]
+Target = Annotated[str, typer.Option(help="xnnpack, vulkan, qnn, coreml, mlx, torchao, or one that a package adds.")]
 Calibration = Annotated[str, typer.Option(help=f"Text to calibrate on: {_TEXT}")]
 Evaluation = Annotated[str, typer.Option(help=f"Text to score on: {_TEXT}")]
 Windows = Annotated[int | None, typer.Option(help="How many windows of the evaluation text to score.  [default: 16]")]

@@ -26,6 +26,5 @@ KL is from the float model, in nats per token, and top-1 is agreement with it. R
 are of the quantized tensors in PyTorch, before they were saved. {caveat or ""}
 
 Load the folder with `AutoModelForCausalLM.from_pretrained`, with torchao installed, or with `vllm serve` up to
-vLLM 0.36, with `--dtype` as in config.json. It holds the text model only, and the
-source's licence applies to it.
+vLLM 0.36, with `--dtype` as in config.json. The source's licence applies to it.
 """

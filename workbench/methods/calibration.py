@@ -58,15 +58,17 @@ def distrust(hessian: Tensor, drift: Tensor | None, tokens: int) -> None:
         drift.mul_(min(1, tokens / len(diagonal)))
 
 
-def float_inputs(source: FloatLayers, tokens: Tensor, description: str) -> Iterator[tuple[list[str], list[Tensor]]]:
+def float_inputs(
+    source: FloatLayers, tokens: Tensor, description: str
+) -> Iterator[tuple[list[str], list[Tensor], Routed | None]]:
     """Each group of linear layers in turn, the head last, with the batches of input that they share."""
     walk = source.network.walk(tokens.to(source.device))
     for block in track(source.architecture.blocks, description, "block"):
         walk.enter(block)
         while layers := walk.advance():
-            yield layers, walk.inputs
+            yield layers, walk.inputs, walk.routed
     walk.enter_head()
-    yield [HEAD], walk.inputs
+    yield [HEAD], walk.inputs, None
 
 
 class _Unrounded(CacheRounded):

@@ -128,7 +128,7 @@ def round_with(
     for block in track(blocks, description, "block") if tokens is None else blocks:
         hessians: dict[str, Tensor] = {}
         while tokens is not None and len(hessians) < len(source.architecture.matrices(block)):
-            layers, batches = next(inputs)
+            layers, batches, _ = next(inputs)
             hessians |= dict.fromkeys(layers, gram(batches) / tokens.numel())
         if not job.has(block):
             codes, moved = {}, {}

@@ -11,7 +11,7 @@ from workbench.methods.layers import FloatLayers
 def peak_ratios(layers: FloatLayers, tokens: Tensor, description: str) -> dict[str, float]:
     """A token's largest input over its root mean square, averaged over tokens, by the first layer that reads it."""
     ratios = {}
-    for names, inputs in float_inputs(layers, tokens, description):
+    for names, inputs, _ in float_inputs(layers, tokens, description):
         x = torch.cat(inputs)
         ratios[names[0]] = float((x.abs().amax(-1) / x.square().mean(-1).sqrt()).nanmean())
     return ratios

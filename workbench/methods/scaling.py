@@ -67,7 +67,7 @@ class Scaled(Derived):
 @torch.no_grad()
 def find_scales(source: FloatLayers, plan: Plan, tokens: Tensor, description: str) -> dict[str, Tensor]:
     options, architecture, found = plan.recipe.scaling, plan.architecture.dense, {}
-    for layers, inputs in float_inputs(source, tokens, description):
+    for layers, inputs, _ in float_inputs(source, tokens, description):
         if not (producer := _producer(architecture, layers[0])):
             continue
         weights = {layer: source.weight(layer) for layer in layers}

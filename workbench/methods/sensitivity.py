@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch import Tensor
 
-from workbench.methods.calibration import float_inputs, gram, token_factors
+from workbench.methods.calibration import distrust, float_inputs, gram, token_factors
 from workbench.methods.gptq import Solver
 from workbench.methods.layers import FloatLayers
 from workbench.methods.rounding import round_weight
@@ -41,16 +41,19 @@ def measure_sensitivity(
     by_token = importance[f"{EMBEDDING}.tokens"].flatten()
     uses = by_token.new_zeros(plan.architecture.vocabulary).index_add_(0, tokens.flatten().to(source.device), by_token)
     result = {EMBEDDING: costs(EMBEDDING, uses, importance[f"{EMBEDDING}.channels"])}
-    for layers, inputs in float_inputs(source, tokens, description):
+    for layers, inputs, routed in float_inputs(source, tokens, description):
         if isinstance(options := plan.recipe.rounding, GPTQ) and not (layers == [HEAD] and plan.shares_head):
             # What is left of each input's error once the others have made up for it.
-            factors = token_factors(importance, layers)
+            factors = token_factors(importance, layers, routed)
             weighted = map(torch.mul, inputs, factors) if options.loss_aware else inputs
-            solver = Solver(gram(weighted), None, options)
+            hessian = gram(weighted)
+            if routed:
+                distrust(hessian, None, len(routed.tokens))
+            solver = Solver(hessian, None, options)
             spread = solver.spread[solver.restore][:, solver.restore]
             inputs = [x @ spread.T for x in inputs]
         energies = torch.cat(inputs).flatten(0, 1).square_()
         for layer in layers:
-            of_columns = importance[f"{layer}.tokens"].flatten() @ energies
+            of_columns = importance[f"{layer}.tokens"].flatten()[routed.tokens if routed else slice(None)] @ energies
             result[layer] = costs(layer, importance[f"{layer}.channels"], of_columns)
     return {layer: found for layer, found in result.items() if found}

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, PlainSerializer
 
+from workbench.base import plugins
 from workbench.base.errors import UserError
 from workbench.base.values import Value
 
@@ -233,6 +234,9 @@ def parse_format(spelling: object) -> Format | None:
         return Int(int(match[1]), int(match[2]), two_level=True)
     if match := re.fullmatch(r"int(\d+)(?:-g(\d+))?(-asym)?", text):
         return Int(int(match[1]), int(match[2]) if match[2] else None, symmetric=False if match[3] else None)
+    name, _, group = text.partition("-g")
+    if type(added := plugins.find("formats", name)) is Codebook and (group.isdecimal() or not group):
+        return added.replace(group=int(group)) if group else added
     raise UserError(
         f"{spelling!r} is not a number format. Use Int(4, group=32) or FP8(), "
         'or in a file "int4-g32", "int4-g32-asym", "int4-block64", "int8", "nf4", "fp8" or "float". '

@@ -5,6 +5,7 @@ import functools
 import hashlib
 import inspect
 import io
+import json
 import pickle
 import sys
 import sysconfig
@@ -18,6 +19,7 @@ from typing import Any, Literal
 
 import cloudpickle
 
+from workbench.base import plugins
 from workbench.base.errors import UserError, first_line
 from workbench.base.values import Seed, Value
 
@@ -38,15 +40,29 @@ class Function(Value):
     fingerprint: str
     asks_for: tuple[str, ...] = ()
     seed: Seed = 0
+    plugin_settings: str | None = None  # as JSON, if it is a registered method, which can then be made again
 
     def __init__(self, function: Callable[..., Any] | None = None, /, **fields: Any) -> None:
         with _CAPTURING:
             captured = {} if function is None else _capture(function)
         super().__init__(**captured | fields)
 
+    @classmethod
+    def of_plugin(cls, name: str, settings: dict[str, Any]) -> "Function":
+        """A class takes the settings when it is created, and a function by keyword."""
+        added = plugins.find("methods", name)
+        try:
+            function = added(**settings) if isinstance(added, type) else functools.partial(added, **settings)
+            inspect.signature(function)
+            return cls(function, name=name, plugin_settings=json.dumps(settings, sort_keys=True))
+        except (TypeError, ValueError) as error:
+            raise UserError(f"The method {name!r} cannot take the settings {settings}: {first_line(error)}.") from None
+
     @property
     def snapshot(self) -> bytes | None:
         """None for one that was read from a file, until the same function is wrapped in this process."""
+        if self.fingerprint not in SNAPSHOTS and self.plugin_settings and plugins.find("methods", self.name):
+            Function.of_plugin(self.name, json.loads(self.plugin_settings))
         return SNAPSHOTS.get(self.fingerprint)
 
 

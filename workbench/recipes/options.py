@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal, get_args
 
 from pydantic import BeforeValidator, Field
 
+from workbench.base import plugins
 from workbench.base.errors import unknown
 from workbench.base.values import Seed, Value
 from workbench.recipes.functions import Function
@@ -136,13 +137,18 @@ def _by_name(kind: str, *classes: type[Value]) -> BeforeValidator:
         method = str(options.pop("method", "")).lower()
         if method == "none" and Nearest not in classes:
             return None
+        if method not in known and Function in classes and plugins.find("methods", method):
+            return Function.of_plugin(method, options)
         if method not in known:
-            raise unknown(f"{kind} method", method, known)
+            raise unknown(
+                f"{kind} method", method, [*known, *(plugins.names("methods") if Function in classes else [])]
+            )
         return known[method](**options)
 
     return BeforeValidator(parse)
 
 
+BUILT_IN_METHODS = ("none", "nearest", "hqq", "gptq", "function")  # in the fields that take a plugin
 Rounding = Annotated[Nearest | HQQ | GPTQ | Function, _by_name("rounding", Nearest, HQQ, GPTQ, Function)]
 Transform = Annotated[Function | None, _by_name("transform", Function)]
 Rotation = Annotated[

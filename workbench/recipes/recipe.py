@@ -71,7 +71,8 @@ class Recipe(Value):
 
     `embedding` and `head` default to int8 beside integer weights, and to float otherwise.
     `overrides` maps patterns such as "down_proj" or "layers.0.*" to a weight format. The last match wins.
-    `max_mb` chooses the remaining formats layer by layer, for the best XNNPACK export of at most that size.
+    `max_mb` chooses the remaining formats layer by layer, for the best export of at most that size to
+    `target`, which is by default XNNPACK.
     `transform` is your own function of each weight, and `rounding` can be one.
     `checkpoint` takes everything from a saved result, or from a folder that Meta quantized.
     """
@@ -88,6 +89,7 @@ class Recipe(Value):
     transform: Transform = None
     adapter: Adapter = None
     max_mb: float | None = Field(default=None, gt=0, allow_inf_nan=False)
+    target: str | None = None
     checkpoint: Location | None = None
 
     def __init__(self, **fields: Any) -> None:

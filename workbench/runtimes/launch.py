@@ -30,8 +30,6 @@ from workbench.targets.target import Target
 
 # Attention calls torch's BLAS from the runtime's own threads. If that starts threads too, prefill slows down.
 HOST_ENVIRONMENT = {"OMP_NUM_THREADS": "1", "MKL_NUM_THREADS": "1"}
-_SERVER_SPEED = "A checkpoint is timed in a server. Use `study.serve_bench`, or `workbench serve-bench`."
-_NO_SPEED = "The emulator's speed says nothing about a chip's. Profile on a phone, or read a runner's log."
 DECODED_AT_THE_END = 2  # tokens at the end of each window
 _EMULATOR_SECONDS = 70, 2.2  # for a call and for each of its tokens, per 10^9 weights, on a 2024 server core
 
@@ -136,7 +134,11 @@ def _registered_backends() -> list[str]:
 
 def cannot_run(target: Target) -> str | None:
     """Why this machine cannot run the target's programs, if that is so."""
-    if (missing := target.missing()) or not target.runs_on or target.delegate in _registered_backends():
+    if (
+        (missing := target.missing() or target.why_not_run())
+        or not target.runs_on
+        or target.delegate in _registered_backends()
+    ):
         return missing
     return f"The ExecuTorch on this machine has no {target.title} runtime. {target.runs_on}"
 
@@ -149,7 +151,7 @@ def release_gpu() -> None:
 
 
 def cannot_time(target: Target) -> str | None:
-    return {"qnn": _NO_SPEED, "torchao": _SERVER_SPEED}.get(target.name) or cannot_run(target)
+    return target.why_not_timed or cannot_run(target)
 
 
 class Host(Runtime):
@@ -228,7 +230,7 @@ class Emulator(Host):
         return self._stream(f"feeding:{function}", _Opener("emulator:EmulatedProgram", self.folder), *arguments)
 
     def measure(self, prompt_tokens: int, new_tokens: int, rounds: int) -> Generator[dict[str, Any], None, None]:
-        raise UserError(_NO_SPEED)
+        raise UserError(self.target.why_not_timed)
 
 
 class Transformers(Host):
@@ -252,7 +254,7 @@ class Transformers(Host):
         )
 
     def measure(self, prompt_tokens: int, new_tokens: int, rounds: int) -> Generator[dict[str, Any], None, None]:
-        raise UserError(_SERVER_SPEED)
+        raise UserError(self.target.why_not_timed)
 
 
 def emulator_seconds(manifest: dict[str, Any], prefills: Sequence[int], decoded: int) -> float:

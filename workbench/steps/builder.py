@@ -13,7 +13,7 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from workbench.analysis.mixing import choices, choose_formats
+from workbench.analysis.mixing import choices, choose_formats, mixed_for
 from workbench.base.files import user_path
 from workbench.base.keys import digest, version_of
 from workbench.base.store import Store
@@ -22,7 +22,7 @@ from workbench.data.text import Text
 from workbench.model import peft
 from workbench.model.checkpoint import Checkpoint
 from workbench.model.plan import Plan
-from workbench.recipes.formats import Int, parse_format
+from workbench.recipes.formats import parse_format, spell_in_full
 from workbench.recipes.functions import Function
 from workbench.recipes.options import GPTQ, PEFT, QLoRA
 from workbench.recipes.recipe import EMBEDDING, Recipe
@@ -101,7 +101,7 @@ class Builder(Basis):
         return load_tensors(self._folder(self._key("importance", self.pass_key()), compute), self.device)
 
     def _sensitivity_key(self) -> str:
-        formats = {layer: list(map(str, each)) for layer, each in choices(self.draft).items()}
+        formats = {layer: list(map(spell_in_full, each)) for layer, each in choices(self.draft).items()}
         rounding = self.recipe.rounding.model_dump(exclude={"refit"})
         return self._key("sensitivity", self.pass_key(), formats, rounding, self.draft.shares_head)
 
@@ -118,16 +118,19 @@ class Builder(Basis):
 
     def _mix_key(self) -> str:
         code = version_of(".analysis.mixing", ".targets.xnnpack", ".targets.target", "scipy")
-        return digest(self._sensitivity_key(), self.recipe.max_mb, self.draft.describe(), self.draft.adapters, code)
+        room = self.recipe.max_mb, mixed_for(self.draft).planned_mb(self.draft)
+        return digest(self._sensitivity_key(), room, self.draft.describe(), self.draft.adapters, code)
 
     def has_plan(self) -> bool:
         return self._plan is not None or self.store.has("mixes", self._mix_key())
 
     def plan_so_far(self) -> Plan:
-        """Computes nothing. Formats that a size budget has yet to choose are int8, which the most targets take."""
+        """Computes nothing. A layer has the last of its choices. XNNPACK's is int8, which the most targets take."""
         if self.has_plan():
             return self.plan
-        return Plan(self.recipe, self.draft.architecture, dict.fromkeys(choices(self.draft), Int(8)))
+        return Plan(
+            self.recipe, self.draft.architecture, {layer: each[-1] for layer, each in choices(self.draft).items()}
+        )
 
     def has_begun(self) -> bool:
         """Whether some of its codes are already in the store."""

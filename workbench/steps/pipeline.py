@@ -278,7 +278,7 @@ class Pipeline:
             (folder / MANIFEST).write_text(json.dumps({"notes": target.app_notes(written)} | written, indent=2) + "\n")
 
         program_key = digest(model.key, target.name, asdict(target), target.toolchain(), lengths, lowering_version())
-        if target.name == "torchao":  # it copies the source's settings, and removes its shards when it has used them
+        if target.is_a_checkpoint:  # torchao's removes its shards when it has used them, so no two may share them
             program_key = digest(program_key, checkpoint.settings_key, manifest, checkpoint.tokenizer_key, extra)
         return model.store.folder("exports", digest(program_key, manifest, tokenizer.name, extra), write)
 

@@ -15,7 +15,7 @@ from workbench.base.values import check_record, read_json
 from workbench.data.overlap import Traces, parse_traces, spell_traces
 from workbench.model.checkpoint import Checkpoint
 from workbench.model.plan import Plan
-from workbench.recipes.formats import parse_format, spell_format
+from workbench.recipes.formats import parse_format, spell_in_full
 from workbench.recipes.recipe import EMBEDDING, HEAD, as_recipe
 from workbench.steps.basis import History
 from workbench.steps.builder import Builder
@@ -67,7 +67,7 @@ def save_result(model: Builder, notes: list[str], folder: Path) -> None:
             "revision": model.checkpoint.revision,
             **model.origin(),
             "calibration": model.calibrated_on()[0],
-            "chosen": {layer: spell_format(each) for layer, each in (plan.chosen or {}).items()},
+            "chosen": {layer: spell_in_full(each) for layer, each in (plan.chosen or {}).items()},
             "ranks": plan.ranks,
             "notes": notes,
             "histories": model.histories(),

@@ -34,6 +34,8 @@ def libraries() -> list[str]:
 
 def model_files(folder: Path) -> list[Path]:
     """The program and the weights, without the tokenizer."""
+    if listed := read_manifest(folder).get("model_files"):  # by a user's own target
+        return [folder / name for name in listed]
     return sorted(
         file for pattern in (PROGRAM, WEIGHTS, "model-*.safetensors", "config.json") for file in folder.glob(pattern)
     )
@@ -46,7 +48,7 @@ def weights_file(folder: Path) -> Path | None:
 
 def files_key(folder: Path, store: Store) -> str:
     """A key for what the folder holds now, whatever its manifest says."""
-    return digest({file.name: store.file_hash(file) for file in model_files(folder)})
+    return digest({file.relative_to(folder).as_posix(): store.file_hash(file) for file in model_files(folder)})
 
 
 def read_manifest(folder: Path) -> dict[str, Any]:
@@ -106,11 +108,11 @@ def copy_export(source: Path, folder: Path, scratch: Path, store: Store) -> None
             raise UserError(f"{folder / name} is not part of the earlier export. Move it, or choose another folder.")
     check_room(folder, sum((source / name).stat().st_size for name in names), "The export")
     for name in [*names, MANIFEST]:
-        (scratch / name).parent.mkdir(exist_ok=True)
+        (scratch / name).parent.mkdir(parents=True, exist_ok=True)
         shutil.copyfile(source / name, scratch / name)
     # The manifest comes first, to claim the folder. What a loader opens goes first and comes last.
     for name in sorted(earlier, key=lambda name: name not in _OPENED_FIRST):
         (folder / name).unlink(missing_ok=True)
     for name in [MANIFEST, *sorted(names, key=_OPENED_FIRST.__contains__)]:
-        (folder / name).parent.mkdir(exist_ok=True)
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (scratch / name).replace(folder / name)

@@ -44,6 +44,7 @@ def find_libraries() -> Path | None:
 class QNN(ExecuTorch):
     name, title, delegate = "qnn", "Qualcomm's HTP", "QnnBackend"
     float_bytes = 2
+    why_not_timed = "The emulator's speed says nothing about a chip's. Profile on a phone, or read a runner's log."
     soc: str = "SM8650"
     shards: int | None = None
     share_weights: bool = False  # between prefill and decode

@@ -75,6 +75,8 @@ class Target(ABC):
     runs_on: ClassVar[str] = ""  # where to turn when this machine's runtime lacks it
     lowers_warm: ClassVar[bool] = False  # whether one process may lower for it again and again
     float_bytes: ClassVar[int] = 4
+    is_a_checkpoint: ClassVar[bool] = False  # its files hold the source's settings, and no compiled program
+    why_not_timed: ClassVar[str] = ""
 
     def with_options(self, **options: Any) -> Self:
         given = {name: value for name, value in options.items() if value is not None}
@@ -89,6 +91,10 @@ class Target(ABC):
         if found == EXECUTORCH_VERSION:
             return None
         return f"Found executorch: {found}. For {self.title}, run: pip install executorch=={EXECUTORCH_VERSION}"
+
+    def why_not_run(self) -> str | None:
+        """Why no machine can run its files, if that is so."""
+        return None
 
     def environment(self, store: Store) -> dict[str, str]:
         """For the child processes that lower and run its programs."""
@@ -147,6 +153,14 @@ class Target(ABC):
         """The least that one layer's weights take in the files, in the plan's format or in another."""
         weights, (rows, columns) = weights or plan.schemes[layer].weights, plan.shapes[layer]
         return (weights.stored_bits(rows, columns) / 8 if weights else self.float_bytes * rows * columns) / 1e6
+
+    def mixable(self, inputs: int) -> list[Format]:
+        """The formats that `max_mb` can give a layer of so many inputs."""
+        return []
+
+    def planned_mb(self, plan: Plan) -> float:
+        """The size that `max_mb` keeps to."""
+        return self.size(plan).most
 
     def size(self, plan: Plan) -> Size:
         """Only an export tells the size exactly, since a compiler adds its own code and padding."""

@@ -21,10 +21,6 @@ if TYPE_CHECKING:
     from workbench.targets.lowering.job import Job
 
 
-def stays_tied(plan: Plan) -> bool:
-    return plan.shares_head and not plan.has_bridge
-
-
 def is_packed(plan: Plan, layer: str) -> bool:
     """Whether a loader has a kernel for it. Other quantized layers are stored rounded, and widened again."""
     architecture, weights = plan.architecture, plan.schemes[layer].weights
@@ -47,7 +43,8 @@ def block_scheme(plan: Plan) -> Scheme:
 
 class TorchAO(Target):
     name, title, delegate = "torchao", "torchao", ""
-    float_bytes = 2
+    float_bytes, is_a_checkpoint = 2, True
+    why_not_timed = "A checkpoint is timed in a server. Use `study.serve_bench`, or `workbench serve-bench`."
 
     def missing(self) -> None:
         return None

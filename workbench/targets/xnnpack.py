@@ -9,6 +9,7 @@ from workbench.targets.executorch import ExecuTorch
 from workbench.targets.target import Size, is_symmetric
 
 DENSE_HADAMARD = 64  # up to this size, a transform is a product inside the delegate
+_MIXED = (Int(4), Int(4, 128), Int(4, 64), Int(4, 32), Int(8))
 # Upper bounds on instructions, delegate graphs and padding.
 _PROGRAM_BYTES_PER_PART, _BYTES_PER_ADAPTER, _BYTES_PER_BLOCK_FOR_CACHE = 32_000, 2_000, 8_000
 
@@ -42,6 +43,9 @@ class XNNPACK(ExecuTorch):
         if weights and is_symmetric(weights, 4):
             return (weights.group or inputs) % 32 == 0
         return weights == Int(8)
+
+    def mixable(self, inputs: int) -> list[Format]:
+        return [each for each in _MIXED if inputs % (each.group or 1) == 0 and self.has_kernel(each, inputs)]
 
     def layer_mb(self, plan: Plan, layer: str, weights: Format | None = None) -> float:
         weights, (rows, columns) = weights or plan.schemes[layer].weights, plan.shapes[layer]

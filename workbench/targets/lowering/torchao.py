@@ -1,7 +1,6 @@
 """Write a Hugging Face checkpoint, a file for each part."""
 
 import json
-from collections import defaultdict
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
@@ -23,27 +22,28 @@ from workbench.model.architecture import Dense
 from workbench.model.checkpoint import GENERATION, Checkpoint
 from workbench.model.families import parse_config
 from workbench.model.plan import Plan
-from workbench.model.skeleton import model_class
 from workbench.model.sources import CONFIG
 from workbench.recipes.formats import FP8, Int
 from workbench.recipes.recipe import HEAD, Scheme
 from workbench.targets.lowering.job import Job
+from workbench.targets.lowering.tensors import float_matrix, joined, layers_by_tensor, other_tensors, served_config
 from workbench.targets.target import FUSED
-from workbench.targets.torchao import block_scheme, is_packed, stays_tied
+from workbench.targets.torchao import block_scheme, is_packed
 
 
 def write_checkpoint(job: Job, folder: Path, card: str) -> Iterator[dict[str, Any]]:
     """Each file waits in the store until all are written, so that a stopped export resumes."""
     layers, plan, scheme = job.layers, job.layers.plan, block_scheme(job.layers.plan)
-    checkpoint, is_dense = layers.checkpoint, isinstance(plan.architecture, Dense)
-    whole = parse_config(checkpoint.settings)
-    config = whole.get_text_config() if is_dense else whole
-    dtype = _float_type(scheme, torch.float32 if checkpoint.float_bits == 32 else config.dtype or whole.dtype)
+    checkpoint, source = layers.checkpoint, parse_config(layers.checkpoint.settings)
+    stated = source.get_text_config().dtype or source.dtype
+    config = served_config(
+        layers, dtype := _float_type(scheme, torch.float32 if checkpoint.float_bits == 32 else stated)
+    )
     is_quantized = any(is_packed(plan, layer) for layer in plan.shapes)
 
     def write_part(part: str, out: Path) -> None:
-        tensors, metadata = _matrices(layers, part, dtype), {}
-        tensors |= _vectors(layers, part, dtype) if is_dense else _unchanged(checkpoint, part)
+        tensors = {name: _matrix(layers, members, dtype) for name, members in layers_by_tensor(plan, part).items()}
+        tensors, metadata = tensors | other_tensors(layers, part, dtype), {}
         if is_quantized:
             tensors, metadata = flatten_tensor_state_dict(tensors)
         save_file(tensors, out / "part", metadata | {"format": "pt"})
@@ -64,11 +64,6 @@ def write_checkpoint(job: Job, folder: Path, card: str) -> Iterator[dict[str, An
     size = {"total_size": sum(file.stat().st_size for file in files)}
     (folder / "model.safetensors.index.json").write_text(json.dumps({"metadata": size, "weight_map": index}, indent=1))
 
-    tokens = {"eos_token_id": job.special_tokens["eos_ids"] or None, "bos_token_id": job.special_tokens["bos_id"]}
-    for each in (config, config.get_text_config()):
-        each.dtype, each.tie_word_embeddings = dtype, stays_tied(plan)
-    config.get_text_config().update(tokens)
-    config.architectures = [model_class(config).__name__]
     if is_quantized:
         config.quantization_config = {
             "quant_method": "torchao",
@@ -79,16 +74,18 @@ def write_checkpoint(job: Job, folder: Path, card: str) -> Iterator[dict[str, An
     if any(is_packed(plan, layer) for layer in plan.shapes if plan.architecture.is_expert(layer)):
         settings = read_json(folder / CONFIG) | {"experts_implementation": "eager"}  # the others take no such tensor
         (folder / CONFIG).write_text(json.dumps(settings, indent=2))
-    generation = checkpoint.generation_settings or {"bos_token_id": tokens["bos_token_id"]}
+    generation = checkpoint.generation_settings or {"bos_token_id": job.special_tokens["bos_id"]}
     # transformers and vLLM stop on these, whatever config.json and the tokenizer say.
-    (folder / GENERATION).write_text(json.dumps(generation | {"eos_token_id": tokens["eos_token_id"]}, indent=2))
+    (folder / GENERATION).write_text(
+        json.dumps(generation | {"eos_token_id": job.special_tokens["eos_ids"] or None}, indent=2)
+    )
     (folder / "README.md").write_text(card, encoding="utf-8")
     saved_type = str(dtype).removeprefix("torch.")
     yield {
         "cpu_operators": {},
         "scheme": [each and str(each) for each in scheme],
         "dtype": saved_type,
-        "rewinds": is_dense,
+        "rewinds": isinstance(plan.architecture, Dense),
     }
 
 
@@ -103,48 +100,12 @@ def _float_type(scheme: Scheme, source: torch.dtype | None) -> torch.dtype:
     return source
 
 
-def _matrices(layers: PreparedLayers, part: str, dtype: torch.dtype) -> dict[str, Tensor]:
-    plan, members = layers.plan, defaultdict(list)  # the layers in each tensor, of which a bank of experts has many
-    for layer in [] if part == HEAD and stays_tied(plan) else plan.architecture.matrices(part):
-        members[plan.architecture.locate(f"{layer}.weight").name].append(layer)
-    return {name: _matrix(layers, each, dtype) for name, each in members.items()}
-
-
 def _matrix(layers: PreparedLayers, members: list[str], dtype: torch.dtype) -> Tensor:
-    plan, place = layers.plan, layers.architecture.locate(f"{members[0]}.weight")
-
-    def joined(tensors: list[Tensor]) -> Tensor:
-        return tensors[0] if place.expert is None else torch.stack(tensors)
-
-    if is_packed(plan, members[0]):
-        codes = [layers.codes(layer) for layer in members]
-        values, scales = joined([each.values for each in codes]), joined([each.scales for each in codes])
-        return gpu_tensor(Codes(codes[0].format, values, scales, None), plan.schemes[members[0]], dtype)
-    weight = joined([layers.rounded_weight(layer) for layer in members])
-    if members == [HEAD] and (bridge := layers.bridge()) is not None:
-        weight = weight @ bridge
-    return (weight.mT if place.transposed else weight).to(dtype).contiguous()
-
-
-def _unchanged(checkpoint: Checkpoint, part: str) -> dict[str, Tensor]:
-    """A block's other tensors. The head's file takes all that are in no block, a model's other towers too."""
-    architecture = checkpoint.architecture
-    ours = {architecture.locate(f"{layer}.weight").name for layer in architecture.matrices()}
-    prefixes = {block: f"{architecture.path(block)}." for block in architecture.blocks}
-    names = (name for name in checkpoint.pretrained.tensors if name not in ours)
-    here = (name for name in names if next((b for b, each in prefixes.items() if name.startswith(each)), HEAD) == part)
-    return {name: checkpoint.stored(name).clone(memory_format=torch.contiguous_format) for name in here}
-
-
-def _vectors(layers: PreparedLayers, part: str, dtype: torch.dtype) -> dict[str, Tensor]:
-    """Rotations and channel scales change a dense model's gains and biases."""
-    architecture, tensors = layers.architecture.dense, {}
-    for name in architecture.vectors(part):
-        layer, _, role = name.rpartition(".")
-        vector = layers.gain(layer) - architecture.norm_offset if role == "weight" else layers.bias(layer)
-        assert vector is not None
-        tensors[name] = vector.to(dtype)
-    return tensors
+    if not is_packed(plan := layers.plan, members[0]):
+        return float_matrix(layers, members, dtype)
+    codes = [layers.codes(layer) for layer in members]
+    values, scales = (joined(plan, members, [getattr(each, field) for each in codes]) for field in ("values", "scales"))
+    return gpu_tensor(Codes(codes[0].format, values, scales, None), plan.schemes[members[0]], dtype)
 
 
 def _joint_metadata(files: list[Path]) -> dict[str, str]:

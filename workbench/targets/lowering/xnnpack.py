@@ -82,7 +82,8 @@ def _stand_ins(plan: Plan, part: str) -> Weights:
     }
     for layer, (rows, columns) in plan.architecture.matrices(part).items():
         if format := plan.schemes[layer].weights:
-            values = torch.randint(*map(int, format.limits), (rows, columns), dtype=torch.int8, generator=generator)
+            low, high = map(int, format.limits)
+            values = torch.randint(low, high, (rows, columns), dtype=torch.int8, generator=generator)
             scales = torch.rand(rows, columns // (format.group or columns), generator=generator)
             weights[f"{layer}.weight"] = Codes(format, values, storable(scales, format), None)
         else:
