@@ -1,1 +1,1 @@
-"""From float weights to codes, and from codes to runnable stages."""
+"""One file or folder for each method. Its class holds the settings, and imports torch only to compute."""

@@ -1,1 +1,1 @@
-"""Checkpoints, their architecture, and the one decoder that runs them."""
+"""Checkpoints, what is found in them, and running them in transformers."""

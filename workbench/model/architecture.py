@@ -1,30 +1,17 @@
-"""What a model looks like, as plain numbers.
+"""What a model looks like, as plain values: its layers, and what each is for.
 
 Whatever transformers calls them, its parts are named "model.embed_tokens", "model.layers.<index>" and "lm_head".
 """
 
-import math
 import re
-from abc import abstractmethod
-from typing import Any, Literal, NamedTuple
+from functools import cached_property
+from typing import Any, NamedTuple
 
 from workbench.base.errors import UserError
 from workbench.base.values import Value
-from workbench.recipes.recipe import EMBEDDING, HEAD
+from workbench.model.llama_kind import LlamaKind
 
-BLOCKS = "model.layers"
-# The places in the decoder where activations can be changed at run time.
-Site = Literal[
-    "embedding_output", "attention_input", "queries", "keys", "values", "mlp_input", "down_input", "head_input"
-]
-
-
-class AttentionKind(Value):
-    """What layers of one kind share: how far back they see, and their rotary frequencies."""
-
-    window: int | None
-    frequencies: tuple[float, ...]
-    rope_gain: float
+EMBEDDING, BLOCKS, FINAL_NORM, HEAD = "model.embed_tokens", "model.layers", "model.norm", "lm_head"
 
 
 class Place(NamedTuple):
@@ -33,77 +20,6 @@ class Place(NamedTuple):
     name: str
     expert: int | None = None  # its index in a tensor that holds every expert's
     transposed: bool = False  # it is kept as [in, out]
-
-
-class Architecture(Value):
-    family: str
-    vocabulary: int
-    width: int
-    max_context: int
-    tied: bool
-
-    @property
-    @abstractmethod
-    def blocks(self) -> list[str]: ...
-
-    @abstractmethod
-    def _matrices(self, part: str) -> dict[str, tuple[int, int]]: ...
-
-    @abstractmethod
-    def has_bias(self, layer: str) -> bool: ...
-
-    @property
-    @abstractmethod
-    def float_values(self) -> int:
-        """How many values are in no quantizable matrix."""
-
-    @abstractmethod
-    def record(self) -> dict[str, Any]:
-        """The settings that decide its logits, for an export's manifest."""
-
-    @property
-    def parts(self) -> list[str]:
-        """The units that are loaded, quantized and lowered one at a time. The head includes the final norm."""
-        return [EMBEDDING, *self.blocks, HEAD]
-
-    def matrices(self, part: str | None = None) -> dict[str, tuple[int, int]]:
-        """The quantizable layers of one part or of all, with their shapes [out, in]."""
-        parts = self.parts if part is None else [part]
-        return {name: shape for each in parts for name, shape in self._matrices(each).items()}
-
-    @property
-    def widest_input(self) -> int:
-        return max(columns for _, columns in self.matrices().values())
-
-    def path(self, layer: str) -> str:
-        """Its name in transformers' model."""
-        return layer
-
-    def locate(self, tensor: str) -> Place:
-        return Place(tensor)
-
-    def is_expert(self, layer: str) -> bool:
-        return False
-
-    def runs_as_linear(self, layer: str) -> bool:
-        """Whether transformers multiplies by it with `F.linear`, which is what quantized tensors implement."""
-        return True
-
-    @property
-    def why_not_dense(self) -> str | None:
-        return None
-
-    @property
-    def dense(self) -> "Dense":
-        if not isinstance(self, Dense):
-            raise UserError(f"This needs a model of the Llama kind, and {self.why_not_dense}.")
-        return self
-
-    def first_difference(self, recorded: dict[str, Any]) -> str | None:
-        """The first setting of an earlier `record` that has changed, in words."""
-        now = self.record()
-        changed = (name for name, before in recorded.items() if name in now and not _agree(before, now[name]))
-        return next(({"attention_kinds": "RoPE or sliding window"}.get(name, name) for name in changed), None)
 
 
 class Bank(Value):
@@ -119,15 +35,49 @@ class Bank(Value):
         return [f"{self.name}.{expert}.{projection}" for projection in self.shapes]
 
 
-class Discovered(Architecture):
-    """Any model that transformers has, as `discovery` finds it. Paths, and the keys of `floats`, are its own names."""
+class Link(NamedTuple):
+    """A layer's input channels are the last `channels` outputs of a norm or of another layer, one for one.
 
+    Through attention they come in heads of the size `head`, each of which may be read several times over.
+    """
+
+    producer: str
+    channels: int
+    head: int
+
+
+class Residual(NamedTuple):
+    """A layer's output, times `factor`, is added to the input of `norm`."""
+
+    norm: str
+    factor: float
+
+
+class Roles(Value):
+    """What `roles.py` has shown about the layers. One that is in no table here is only ever rounded."""
+
+    norms: dict[str, float] = {}  # noqa: RUF012  # how much each one's stored weight is below its gain
+    input_norms: dict[str, str] = {}  # noqa: RUF012  # the norm that a layer reads. Routers count as layers here.
+    scalable: dict[str, Link] = {}  # noqa: RUF012  # by reader: its channels can be scaled in the producer
+    values: dict[str, Link] = {}  # noqa: RUF012  # by reader: attention's values, whose heads can be rotated
+    writers: dict[str, bool] = {}  # noqa: RUF012  # what adds to the residual stream, if that can be rotated
+    residuals: dict[str, Residual] = {}  # noqa: RUF012
+    narrowing: tuple[str, ...] = ()  # the layers that end an MLP, or the like
+    attention: dict[str, int] = {}  # noqa: RUF012  # by block, the size of a key, if the keys can be reached
+
+
+class Architecture(Value):
+    """As `discovery` finds it. Paths, and the keys of `floats`, are transformers' own names."""
+
+    family: str
+    vocabulary: int
+    width: int
+    max_context: int
+    tied: bool
     settings: dict[str, Any]  # those of its config that can change the logits
-    obstacle: str  # why it is not `Dense`
-    embedding_path: str
-    blocks_path: str
-    head_path: str
-    block_names: tuple[str, ...]
+    llama_kind: LlamaKind | str  # or why it is not
+    paths: dict[str, str]  # of the embedding, the list of blocks, the final norm and the head
+    blocks: tuple[str, ...]
     linears: dict[str, tuple[int, int]]  # with the embedding and the head, and without experts
     transposed: tuple[str, ...]
     of_other_classes: tuple[str, ...]  # than `nn.Linear`
@@ -138,17 +88,40 @@ class Discovered(Architecture):
     floats: dict[str, int] = {}  # noqa: RUF012  # the size of every other tensor of the text model
     left_in_float: dict[str, tuple[str, ...]] = {}  # noqa: RUF012  # the matrices among those, by the reason
     largest_tree: int = 0  # the most tokens in sequences that can share their beginnings
+    long_from: int | None = None  # a text of more tokens than this gets other rotary frequencies throughout
+    roles: Roles = Roles()
 
     @property
-    def blocks(self) -> list[str]:
-        return list(self.block_names)
+    def parts(self) -> list[str]:
+        """The units that are loaded, quantized and lowered one at a time. The head includes the final norm."""
+        return [EMBEDDING, *self.blocks, HEAD]
 
-    def _matrices(self, part: str) -> dict[str, tuple[int, int]]:
-        found = {name: shape for name, shape in self.linears.items() if name == part or name.startswith(f"{part}.")}
-        for bank in (bank for bank in self.banks if part_of(bank.name) == part):
+    @cached_property
+    def _shapes(self) -> dict[str, dict[str, tuple[int, int]]]:
+        shapes: dict[str, dict[str, tuple[int, int]]] = {part: {} for part in self.parts}
+        for name, shape in self.linears.items():
+            shapes[part_of(name)][name] = shape
+        for bank in self.banks:
             for expert in range(bank.count):
-                found |= zip(bank.layers(expert), bank.shapes.values(), strict=True)
-        return found
+                shapes[part_of(bank.name)] |= zip(bank.layers(expert), bank.shapes.values(), strict=True)
+        return shapes
+
+    def matrices(self, part: str | None = None) -> dict[str, tuple[int, int]]:
+        """The quantizable layers of one part or of all, with their shapes [out, in]."""
+        return {name: shape for each in ([part] if part else self.parts) for name, shape in self._shapes[each].items()}
+
+    @cached_property
+    def _small(self) -> list[str]:
+        readers = (name for name in self.roles.input_norms if name not in self._shapes[part_of(name)])
+        return [*self.roles.norms, *readers]
+
+    def small_layers(self, part: str | None = None) -> list[str]:
+        """The norms and routers that a rotation or a channel scale can change. They stay in float."""
+        return [name for name in self._small if part in (None, part_of(name))]
+
+    @property
+    def widest_input(self) -> int:
+        return max(columns for _, columns in self.matrices().values())
 
     def _bank(self, layer: str) -> Bank | None:
         name = layer.rsplit(".", 2)[0]
@@ -158,19 +131,23 @@ class Discovered(Architecture):
         return self._bank(layer) is not None
 
     def runs_as_linear(self, layer: str) -> bool:
+        """Whether transformers multiplies by it with `F.linear`, which is what quantized tensors implement."""
         return not bank.transposed if (bank := self._bank(layer)) else layer not in self.of_other_classes
 
     def has_bias(self, layer: str) -> bool:
-        return bank.biased if (bank := self._bank(layer)) else layer in self.biased
+        if bank := self._bank(layer):
+            return bank.biased
+        return layer in self.biased or f"{self.path(layer)}.bias" in self.floats
 
     @property
     def float_values(self) -> int:
+        """How many values are in no quantizable matrix."""
         biases = sum(rows for layer, (rows, _) in self.matrices().items() if self.has_bias(layer))
         return sum(self.floats.values()) + biases
 
     def path(self, layer: str) -> str:
-        tables = {EMBEDDING: self.embedding_path, HEAD: self.head_path}
-        return tables.get(layer) or self.blocks_path + layer.removeprefix(BLOCKS)
+        """Its name in transformers' model."""
+        return self.paths.get(layer) or self.paths[BLOCKS] + layer.removeprefix(BLOCKS)
 
     def locate(self, tensor: str) -> Place:
         layer, _, role = tensor.rpartition(".")
@@ -181,110 +158,19 @@ class Discovered(Architecture):
         return Place(name, int(expert), bank.transposed) if role == "weight" else Place(f"{name}_bias", int(expert))
 
     @property
-    def why_not_dense(self) -> str:
-        return self.obstacle
-
-    def record(self) -> dict[str, Any]:
-        return {"family": self.family} | self.settings
-
-
-class Dense(Architecture):
-    """A model of the Llama kind, which our own decoder can express. All that differs between families is here."""
-
-    mlp_width: int
-    heads: int
-    kv_heads: int
-    head_dim: int
-    norm_eps: float
-    attention_kinds: tuple[AttentionKind, ...]
-    layer_kinds: tuple[int, ...]  # per layer, an index into attention_kinds
-    attention_scale: float
-    activation: Literal["silu", "gelu_pytorch_tanh"]
-    qkv_bias: bool = False
-    output_bias: bool = False
-    mlp_bias: bool = False
-    qk_norm: bool = False
-    sandwich_norms: bool = False  # a norm after each branch as well as before it
-    norm_offset: float = 0.0  # stored gains are this much below the real ones
-    embedding_scale: float = 1.0
-    residual_scale: float = 1.0
-    logit_scale: float = 1.0
+    def why_not_llama(self) -> str | None:
+        return self.llama_kind if isinstance(self.llama_kind, str) else None
 
     @property
-    def blocks(self) -> list[str]:
-        return [f"{BLOCKS}.{index}" for index in range(len(self.layer_kinds))]
+    def llama(self) -> LlamaKind:
+        if isinstance(self.llama_kind, str):
+            raise UserError(f"This needs a model of the Llama kind, and {self.llama_kind}.")
+        return self.llama_kind
 
-    @property
-    def float_values(self) -> int:
-        return sum(self.vectors().values())
-
-    def record(self) -> dict[str, Any]:
-        return self.model_dump(mode="json", exclude={"max_context"})
-
-    def attention_kind(self, block: str) -> int:
-        return self.layer_kinds[int(block.rpartition(".")[2])]
-
-    def attention_of(self, block: str) -> AttentionKind:
-        return self.attention_kinds[self.attention_kind(block)]
-
-    def shape_at(self, site: Site) -> tuple[int, ...]:
-        """Of one sequence's activations, with -1 for the tokens."""
-        by_head = {"queries": self.heads, "keys": self.kv_heads, "values": self.kv_heads}
-        if site in by_head:
-            return 1, -1, by_head[site], self.head_dim
-        return 1, -1, self.mlp_width if site == "down_input" else self.width
-
-    def _matrices(self, part: str) -> dict[str, tuple[int, int]]:
-        if part in (EMBEDDING, HEAD):
-            return {part: (self.vocabulary, self.width)}
-        queries, keys = self.heads * self.head_dim, self.kv_heads * self.head_dim
-        return {
-            f"{part}.self_attn.q_proj": (queries, self.width),
-            f"{part}.self_attn.k_proj": (keys, self.width),
-            f"{part}.self_attn.v_proj": (keys, self.width),
-            f"{part}.self_attn.o_proj": (self.width, queries),
-            f"{part}.mlp.gate_proj": (self.mlp_width, self.width),
-            f"{part}.mlp.up_proj": (self.mlp_width, self.width),
-            f"{part}.mlp.down_proj": (self.width, self.mlp_width),
-        }
-
-    def vectors(self, part: str | None = None) -> dict[str, int]:
-        """The norm gains and biases of one part or of all, with their lengths. They always stay in float."""
-        if part is None:
-            return {name: size for each in self.parts for name, size in self.vectors(each).items()}
-        if part in (EMBEDDING, HEAD):
-            return {"model.norm.weight": self.width} if part == HEAD else {}
-        norms = dict.fromkeys(["input_layernorm", "post_attention_layernorm"], self.width)
-        if self.sandwich_norms:
-            norms |= dict.fromkeys(["pre_feedforward_layernorm", "post_feedforward_layernorm"], self.width)
-        if self.qk_norm:
-            norms |= dict.fromkeys(["self_attn.q_norm", "self_attn.k_norm"], self.head_dim)
-        biases = {f"{name}.bias": rows for name, (rows, _) in self.matrices(part).items() if self.has_bias(name)}
-        return {f"{part}.{name}.weight": size for name, size in norms.items()} | biases
-
-    def input_norm(self, layer: str) -> str | None:
-        """The norm whose output this linear layer reads, if it reads one."""
-        block, projection = part_of(layer), layer.rpartition(".")[2]
-        if projection in ("q_proj", "k_proj", "v_proj"):
-            return f"{block}.input_layernorm"
-        if projection in ("gate_proj", "up_proj"):
-            return f"{block}.{'pre_feedforward' if self.sandwich_norms else 'post_attention'}_layernorm"
-        return "model.norm" if layer == HEAD else None
-
-    def has_bias(self, layer: str) -> bool:
-        if layer in (EMBEDDING, HEAD):
-            return False
-        return self.mlp_bias if ".mlp." in layer else self.output_bias if layer.endswith("o_proj") else self.qkv_bias
-
-
-def _agree(first: Any, second: Any) -> bool:
-    """Rotary frequencies are computed, so their last digits can vary by machine."""
-    if isinstance(first, dict) and isinstance(second, dict):
-        return all(_agree(first[name], second[name]) for name in first.keys() & second.keys())
-    if isinstance(first, list) and isinstance(second, list):
-        return len(first) == len(second) and all(map(_agree, first, second))
-    is_float = isinstance(first, float) and isinstance(second, float)
-    return math.isclose(first, second, rel_tol=1e-5) if is_float else bool(first == second)
+    def first_difference(self, recorded: dict[str, Any]) -> str | None:
+        """The first setting that has changed since an export recorded `settings`."""
+        shared = (name for name in recorded if name in self.settings)
+        return next((name for name in shared if recorded[name] != self.settings[name]), None)
 
 
 def text_name(name: str) -> str:
@@ -294,4 +180,4 @@ def text_name(name: str) -> str:
 
 
 def part_of(layer: str) -> str:
-    return ".".join(layer.split(".")[:3])
+    return HEAD if layer == FINAL_NORM else ".".join(layer.split(".")[:3])

@@ -36,8 +36,16 @@ if TYPE_CHECKING:
     from workbench.model.skeleton import Skeleton
 
 GENERATION = "generation_config.json"
-_NOT_TEXT_WEIGHTS = re.compile(r"vision_tower|multi_modal_projector|rotary_emb\.inv_freq")
 _TABLES = f"{EMBEDDING}.weight", f"{HEAD}.weight"
+
+
+class Released(Value):
+    """What a checkpoint that is already quantized holds."""
+
+    formats: dict[str, FormatOrFloat]
+    hadamards: dict[str, int]
+    ranks: dict[str, int]
+    note: str
 
 
 class Checkpoint:
@@ -59,9 +67,9 @@ class Checkpoint:
         self.weights_key = digest([store.file_hash(file) for file in self._weights.sources])
         self._skeletons: dict[str, Skeleton] = {}
         self.fine_tune = peft.FineTune(self.folder, store) if (self.folder / ADAPTER_CONFIG).exists() else None
-        shapes = self._check_weights(store)
+        self._check_weights(store)
         if self.fine_tune:
-            self._add_fine_tune(self.fine_tune, shapes, store)
+            self._add_fine_tune(self.fine_tune, store)
         described = self.architecture.model_dump(mode="json"), version_of("transformers")
         self.key = digest(described, self.weights_key)
 
@@ -83,52 +91,19 @@ class Checkpoint:
 
     # Checking the weights
 
-    def _check_weights(self, store: Store) -> dict[str, Any]:
-        """Finds out whether the head is tied, and returns every tensor's shape."""
-        architecture = self.architecture
-        if isinstance(architecture, Dense):
-            return self._check_dense(architecture)
+    def _check_weights(self, store: Store) -> None:
+        """transformers loads them once. After that, most tensors are read straight from their files."""
         for name, header in self._weights.headers.items():
-            if header.dtype not in FLOAT_BITS and name.endswith(".weight"):
-                raise _not_float(name, header.dtype)
+            if header.dtype not in FLOAT_BITS and name.endswith(".weight") and not self.released:
+                raise UserError(f"{name} is stored as {header.dtype}. Use an fp32, fp16 or bf16 checkpoint.")
+        key = digest(self.weights_key, self.settings, version_of(".model", "transformers"))
+        found = store.json("weights", key, lambda: self._pretrained.describe())
+        self.architecture, self.float_bits = self.architecture.replace(tied=found["tied"]), found["bits"]
+        self.shapes: dict[str, list[int]] = found["shapes"]  # of every tensor, those of other towers too
+        self.linear_modules: list[str] = found["linear_modules"]
+        self._stored_as: dict[str, str] = found["stored_as"]
 
-        def load() -> dict[str, Any]:
-            embedding, head = (self.pretrained.tensors[architecture.locate(name).name] for name in _TABLES)
-            shapes = {name: list(tensor.shape) for name, tensor in self.pretrained.tensors.items()}
-            return {"tied": embedding.equal(head), "bits": 8 * embedding.itemsize, "shapes": shapes}
-
-        found = store.json(
-            "weights", digest(self.weights_key, self.settings, version_of(".model", "transformers")), load
-        )
-        self.architecture, self.float_bits = architecture.replace(tied=found["tied"]), found["bits"]
-        return dict(found["shapes"])
-
-    def _check_dense(self, architecture: Dense) -> dict[str, Any]:
-        """From the files' headers, which spares the import of torch."""
-        headers, (embedding, head) = self._weights.headers, _TABLES
-        self._stored_names = {text_name(name): name for name in headers if not _NOT_TEXT_WEIGHTS.search(name)}
-        if architecture.tied and self._stored_names.keys() >= set(_TABLES):
-            # As in transformers, a head that was trained apart wins over a config that still says "tied".
-            self.architecture = architecture.replace(tied=self._read(head).equal(self._read(embedding)))
-        elif architecture.tied and (stored_once := self._stored_names.keys() & _TABLES):
-            self._stored_names |= dict.fromkeys(_TABLES, self._stored_names[stored_once.pop()])
-        found = {
-            name: headers[stored]
-            for name, stored in self._stored_names.items()
-            if not (self.released and name.endswith((".scales", ".A", ".B")))
-        }
-        expected: dict[str, tuple[int, ...]] = {f"{name}.weight": s for name, s in architecture.matrices().items()}
-        expected |= {name: (size,) for name, size in architecture.vectors().items()}
-        for name in sorted(expected.keys() | found.keys()):
-            if (shape := found[name].shape if name in found else None) != expected.get(name):
-                raise mismatch(self._weights.name, name, shape, expected.get(name))
-            is_codes = self.released and name.removesuffix(".weight") in self.released.formats
-            if found[name].dtype not in FLOAT_BITS and not is_codes:
-                raise _not_float(name, found[name].dtype)
-        self.float_bits = FLOAT_BITS[found["model.norm.weight" if self.released else embedding].dtype]
-        return expected
-
-    def _add_fine_tune(self, fine_tune: peft.FineTune, shapes: dict[str, Any], store: Store) -> None:
+    def _add_fine_tune(self, fine_tune: peft.FineTune, store: Store) -> None:
         tables, was_tied = [self.architecture.locate(name).name for name in _TABLES], self.architecture.tied
         if (shape := fine_tune.shape_of(tables[0])) and shape[0] != self.architecture.vocabulary:  # tokens were added
             inner = self.settings.get("text_config")
@@ -139,8 +114,8 @@ class Checkpoint:
                 raise UserError(
                     f"The adapters in {self.folder} have a larger embedding, and no head for it. Save both."
                 )
-            shapes = shapes | {name: [shape[0], shapes[name][1]] for name in tables}
-        fine_tune.check(shapes, self.architecture)
+            self.shapes = self.shapes | {name: [shape[0], self.shapes[name][1]] for name in tables}
+        fine_tune.check(self.shapes, self.architecture)
         self.weights_key = digest(self.weights_key, [store.file_hash(file) for file in fine_tune.files])
         if was_tied and any(map(fine_tune.changes, tables)):
             was_tied = self.tensor(_TABLES[0]).equal(self.tensor(_TABLES[1]))
@@ -149,17 +124,20 @@ class Checkpoint:
     # Reading them
 
     @cached_property
-    def pretrained(self) -> Pretrained:
+    def _pretrained(self) -> Pretrained:
         from workbench.model.pretrained import Pretrained
 
-        assert isinstance(self.architecture, Discovered)
         return Pretrained(self._weights, self._base_settings, self.architecture)
 
     def _read(self, name: str) -> Tensor:
-        if isinstance(self.architecture, Dense):
-            return self._weights.read(self._stored_names[name])
+        if name in self._stored_as:
+            return self._weights.read(self._stored_as[name])
         self._weights.check_unchanged()
-        return self.pretrained.tensors[name]
+        return self._pretrained.tensors[name]
+
+    def released_tensor(self, name: str) -> Tensor:
+        """Codes, scales or adapters, of a checkpoint that is already quantized."""
+        return self._weights.read(name)
 
     def stored(self, name: str, is_transposed: bool = False) -> Tensor:
         """One tensor under transformers' name for it, in its own layout and type. Do not write to it."""
@@ -172,7 +150,7 @@ class Checkpoint:
         place = self.architecture.locate(name)
         tensor = self.stored(place.name, place.transposed)
         tensor = tensor if place.expert is None else tensor[place.expert]
-        is_shared = isinstance(self.architecture, Discovered)
+        is_shared = place.name not in self._stored_as
         tensor = (tensor.T if place.transposed else tensor).to(torch.float32, copy=is_shared).contiguous()
         if not tensor.sum().isfinite():
             raise UserError(f"{name} in {self.name} holds NaN or infinite values. Use an earlier checkpoint.")
@@ -181,14 +159,13 @@ class Checkpoint:
     def skeleton(self, device: str) -> Skeleton:
         from workbench.model.skeleton import build_skeleton
 
-        assert isinstance(self.architecture, Discovered)
         if device not in self._skeletons:
             self._skeletons[device] = build_skeleton(self.settings, self.architecture, self.stored, device)
         return self._skeletons[device]
 
     def __getstate__(self) -> dict[str, Any]:
         """A child process needs the tensors only, and is spared the import of transformers."""
-        kept = {name: value for name, value in vars(self).items() if name not in ("tokenizer", "pretrained")}
+        kept = {name: value for name, value in vars(self).items() if name not in ("tokenizer", "_pretrained")}
         return kept | {"_skeletons": {}}
 
     # Its tokenizer
@@ -243,8 +220,7 @@ class Checkpoint:
 def _describe(settings: dict[str, Any], store: Store) -> Architecture:
     check_supported(settings)
     key = digest(settings, version_of(".model", "transformers"))
-    described = store.json("architectures", key, lambda: read_architecture(settings).model_dump(mode="json"))
-    return Discovered(**described) if "linears" in described else Dense(**described)
+    return Architecture(**store.json("architectures", key, lambda: read_architecture(settings).model_dump(mode="json")))
 
 
 def _with_weights(source: Source, store: Store) -> Source:
@@ -269,10 +245,6 @@ def _with_weights(source: Source, store: Store) -> Source:
             f"The adapters in {source.name} are for {base.name}, which has adapters too. Merge those first."
         )
     return _with_weights(base, store)
-
-
-def _not_float(name: str, dtype: str) -> UserError:
-    return UserError(f"{name} is stored as {dtype}. Use an fp32, fp16 or bf16 checkpoint.")
 
 
 def _translate_meta(folder: Path, store: Store) -> Path:

@@ -1,7 +1,7 @@
 """Find the blocks, linear layers and experts of any language model that transformers has, from its config alone.
 
 The model runs on a few tokens with stand-ins for its weights. That shows which layers share an input, whether the
-model is causal, and whether sequences can share their beginnings.
+model is causal, and whether sequences can share their beginnings. `roles.py` then finds what each layer is for.
 """
 
 import re
@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from workbench.base.errors import UserError
-from workbench.model.architecture import BLOCKS, Bank, Discovered
+from workbench.model.architecture import BLOCKS, Bank, Architecture
 from workbench.model.network import Tree
 from workbench.model.passes import Pass
 from workbench.model.skeleton import Skeleton, StandIns, empty_model, fill, hollow_out, model_class, stand_in_rows
@@ -30,13 +30,14 @@ _REASONS = {
     "router": "routers, where a small error would choose another expert",
     "narrow": "narrow layers, which would save next to nothing",
     "convolution": "convolutions, which are small",
-    "irregular": "layers that do not run exactly once on every token",
+    "irregular": "layers that blocks share, or that do not run exactly once on every token",
     "outside": "tables and layers outside the blocks",
+    "experts": "experts that are not in transformers' common layout",
     "other": "weights that are not those of a linear layer",
 }
 
 
-def discover(config: Any, settings: dict[str, Any], obstacle: str) -> Discovered:
+def discover(config: Any, llama_kind: LlamaKind | str) -> Architecture:
     family = config.model_type
     if getattr(config, "is_encoder_decoder", False) or not model_class(config):
         raise UserError(
@@ -45,7 +46,7 @@ def discover(config: Any, settings: dict[str, Any], obstacle: str) -> Discovered
     with torch.no_grad(), torch.random.fork_rng(devices=[]):
         torch.manual_seed(0)
         model = empty_model(config, "cpu")
-        draft = _by_structure(model, settings, obstacle)
+        draft = _by_structure(model, llama_kind)
         found, ran = _by_running(model, draft)
         found = found.replace(**_floats(model, found, ran))
         # Again, now as it will really run: a weight that the model reads behind its layer's back is NaN.
@@ -55,7 +56,8 @@ def discover(config: Any, settings: dict[str, Any], obstacle: str) -> Discovered
             "cpu",
         )
         hollow_out(model, found, partial(_stand_in_table, model))
-        return found.replace(largest_tree=_check(Skeleton(model, found, "cpu"), config.get_text_config()))
+        found = found.replace(largest_tree=_check(Skeleton(model, found, "cpu"), config.get_text_config()))
+        return with_roles(model, found, _tokens(found, 2, 8))
 
 
 def _random(like: Tensor) -> Tensor | None:
@@ -69,7 +71,7 @@ def _stand_in_table(model: nn.Module, name: str, tokens: Tensor) -> Tensor:
     return stand_in_rows(model.get_parameter(name).shape[1], tokens)
 
 
-def _tokens(found: Discovered, *shape: int) -> Tensor:
+def _tokens(found: Architecture, *shape: int) -> Tensor:
     """From the middle of the vocabulary, away from those that stand for padding or for images."""
     return torch.randint(found.vocabulary // 4, found.vocabulary // 2, shape)
 
@@ -113,7 +115,7 @@ def _why_in_float(name: str, shape: tuple[int, int], width: int) -> str | None:
     return "narrow" if min(shape) < min(max(16, width // 16), 64) else None
 
 
-def _by_structure(model: Any, settings: dict[str, Any], obstacle: str) -> Discovered:
+def _by_structure(model: Any, llama_kind: LlamaKind | str) -> Architecture:
     paths, text = {module: path for path, module in model.named_modules()}, model.config.get_text_config()
     embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
     lists = [each for each in model.get_decoder().modules() if isinstance(each, nn.ModuleList)]
@@ -122,21 +124,25 @@ def _by_structure(model: Any, settings: dict[str, Any], obstacle: str) -> Discov
     blocks = max(lists, key=lambda each: sum(parameter.numel() for parameter in each.parameters()))
     inside = dict(blocks.named_modules(prefix=BLOCKS))
     shapes = {name: shape for name, module in inside.items() if (shape := _shape(module))}
-    shapes = {name: shape for name, shape in shapes.items() if not _why_in_float(name, shape, head.in_features)}
+    uses = Counter(id(each) for _, each in model.named_parameters(remove_duplicate=False))
+    shapes = {name: shape for name, shape in shapes.items() if uses[id(inside[name].weight)] == 1}
+    if isinstance(llama_kind, str):  # ExecuTorch's graph has a place for every layer, however narrow
+        shapes = {name: shape for name, shape in shapes.items() if not _why_in_float(name, shape, head.in_features)}
+    rope = getattr(text, "rope_parameters", None) or {}
+    settings = json.loads(text.to_json_string(use_diff=False))
     tables = [each for each in paths if isinstance(each, nn.Embedding) and 2 * each.num_embeddings >= head.out_features]
     context = getattr(text, "max_position_embeddings", None) or getattr(text, "max_seq_len", None) or 0
-    return Discovered(
+    return Architecture(
         family=text.model_type,
         vocabulary=head.out_features,
         width=head.in_features,
         max_context=context if context > 0 else _DEFAULT_CONTEXT,
         tied=False,  # the weights say
-        settings=settings,
-        obstacle=obstacle,
-        embedding_path=paths[embedding],
-        blocks_path=paths[blocks],
-        head_path=paths[head],
-        block_names=tuple(f"{BLOCKS}.{index}" for index in range(len(blocks))),
+        settings={name: each for name, each in settings.items() if not HARMLESS.fullmatch(name)},
+        llama_kind=llama_kind,
+        long_from=rope["original_max_position_embeddings"] if rope.get("rope_type") == "longrope" else None,
+        paths={EMBEDDING: paths[embedding], BLOCKS: paths[blocks], HEAD: paths[head]},
+        blocks=tuple(f"{BLOCKS}.{index}" for index in range(len(blocks))),
         linears={
             EMBEDDING: (embedding.num_embeddings, embedding.embedding_dim),
             **shapes,
@@ -154,7 +160,7 @@ def _by_structure(model: Any, settings: dict[str, Any], obstacle: str) -> Discov
 
 
 class _Tracing(Pass):
-    def __init__(self, found: Discovered) -> None:
+    def __init__(self, found: Architecture) -> None:
         super().__init__(StandIns(found))
         self.inputs: dict[str, list[Tensor]] = defaultdict(list)  # in the order of their first call
         self.blocks: list[str] = []
@@ -174,7 +180,7 @@ class _Tracing(Pass):
         return forward(*arguments, **keywords)
 
 
-def _by_running(model: Any, draft: Discovered) -> tuple[Discovered, set[str]]:
+def _by_running(model: Any, draft: Architecture) -> tuple[Architecture, set[str]]:
     """Only the layers that run once on every token are kept. Also gives the path of every module that ran."""
     ran, tracing, tokens = set[str](), _Tracing(draft), _tokens(draft, 2, 8)
     for path, module in model.named_modules():
@@ -184,13 +190,13 @@ def _by_running(model: Any, draft: Discovered) -> tuple[Discovered, set[str]]:
     hollow_out(model, draft, partial(_stand_in_table, model))
     tracing.run(model, tokens)
     if len(set(tracing.blocks)) != len(tracing.blocks) or not tracing.blocks:
-        raise RuntimeError("its blocks do not run once each")
+        raise RuntimeError("its blocks do not each run once, as modules")
 
     regular = [
         name for name, seen in tracing.inputs.items() if [x.shape[:-1].numel() for x in seen] == [tokens.numel()]
     ]
     found = draft.replace(
-        block_names=tracing.blocks,
+        blocks=tracing.blocks,
         linears={name: draft.linears[name] for name in [EMBEDDING, *regular, HEAD] if name in draft.linears},
         banks=[bank for bank in draft.banks if bank.name in regular],
         groups=[group for names in tracing.groups.values() if (group := [each for each in names if each in regular])],
@@ -199,13 +205,13 @@ def _by_running(model: Any, draft: Discovered) -> tuple[Discovered, set[str]]:
     return found, ran
 
 
-def _floats(model: Any, found: Discovered, ran: set[str]) -> dict[str, Any]:
+def _floats(model: Any, found: Architecture, ran: set[str]) -> dict[str, Any]:
     """The text model's other tensors, with their sizes. For the matrices among them, why they stay as they are."""
     ours = {found.locate(f"{name}.{role}").name for name in found.matrices() for role in ("weight", "bias")}
     blocks, floats, reasons = tuple(f"{found.path(block)}." for block in found.blocks), {}, defaultdict(list)
     for name, tensor in model.state_dict(keep_vars=True).items():
         module = model.get_submodule(path := name.rpartition(".")[0])
-        is_used = path in ran or name.startswith(blocks) or f"{found.blocks_path}.".startswith(f"{path}.")
+        is_used = path in ran or name.startswith(blocks) or f"{found.paths[BLOCKS]}.".startswith(f"{path}.")
         if name in ours or not is_used:
             continue
         floats[name] = tensor.numel()
@@ -222,6 +228,8 @@ def _reason(path: str, module: nn.Module, tensor: Tensor, is_in_a_block: bool, w
         return "outside"
     if isinstance(module, nn.Conv1d):
         return "convolution"
+    if tensor.ndim == 3 and "expert" in f"{path} {type(module).__name__}".lower():
+        return "experts"
     if "router" in type(module).__name__.lower():
         return "router"
     why = _why_in_float(path, (tensor.shape[0], tensor.shape[-1]), width) if tensor.ndim == 2 else None

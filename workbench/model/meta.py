@@ -113,7 +113,8 @@ def _describe_release(tensors: dict[str, Tensor], params: dict[str, Any], path: 
         raise UserError(f"{path} needs a Hadamard transform of size {width}. Only powers of two are implemented.")
     note = f"Meta's {'SpinQuant' if is_rotated else 'QLoRA' if ranks else 'int4'} checkpoint."
     note += f" XNNPACK stores group scales in bf16, which moved them by up to {moved:.1%}." if moved else ""
-    return {"formats": formats, "hadamards": {"down_input": width} if is_rotated else {}, "ranks": ranks, "note": note}
+    hadamards = {layer: width for layer in formats if is_rotated and layer.endswith("down_proj")}
+    return {"formats": formats, "hadamards": hadamards, "ranks": ranks, "note": note}
 
 
 def _config(params: dict[str, Any], tensors: dict[str, Tensor]) -> dict[str, Any]:

@@ -1,117 +1,157 @@
-"""The ways in which the methods and the scores run a model, whichever code its forward pass is.
+"""Run one stage of a model in transformers' own forward pass."""
 
-B is the batch, N all the windows, T the tokens and D the width.
-"""
+from collections.abc import Callable
+from functools import partial
+from typing import Any
 
-from abc import ABC, abstractmethod
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
-
+import torch
+from greenlet import greenlet
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
-_BATCH_TOKENS = 2048
+from workbench.base.progress import track
+from workbench.model.architecture import EMBEDDING, HEAD
+from workbench.model.passes import Pass
+from workbench.model.protocols import Layers, Runnable, Tree, Whole, batches
+from workbench.model.skeleton import Skeleton
+from workbench.model.walk import ByBlock, Walk
 
-
-def batches(windows: Tensor) -> tuple[Tensor, ...]:
-    return windows.split(max(1, _BATCH_TOKENS // windows.shape[1]))
-
-
-@dataclass
-class Tree:
-    """Sequences with their common beginnings stored once, depth first."""
-
-    tokens: list[int] = field(default_factory=list)
-    positions: list[int] = field(default_factory=list)
-    ends: list[int] = field(default_factory=list)  # where each token's descendants end
-    scored: list[int] = field(default_factory=list)  # the tokens whose predictions are wanted
-    path: list[int] = field(default_factory=list)  # of the latest sequence
-
-    def add(self, sequence: list[int], shared: int, first_scored: int) -> None:
-        """Its first `shared` tokens are those of the latest sequence."""
-        new = sequence[shared:]
-        if new or not self.path:
-            self.path = self.path[:shared] + list(range(len(self.tokens), len(self.tokens) + len(new)))
-        self.tokens += new
-        self.positions += range(shared, shared + len(new))
-        self.ends += [0] * len(new)
-        for node in self.path:
-            self.ends[node] = len(self.tokens)
-        self.scored += self.path[first_scored : len(sequence)]
-
-    @property
-    def has_branches(self) -> bool:
-        return len(self.path) < len(self.tokens)
+_TREE_TOKENS_AT_ONCE, _TEXTS_AT_ONCE = 1024, 16
+_LEAST_FILLED = 0.9  # of a batch's length, by each tree in it
 
 
-class Routed(NamedTuple):
-    """The tokens that reach one expert."""
-
-    tokens: Tensor  # [n], as indices into the N * T tokens
-    shares: Tensor  # [n]: what the expert's output is multiplied by
+class _Checkpointed(Pass):
+    def block(self, name: str, forward: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:
+        return checkpoint(partial(self.inside, forward, **keywords), *arguments, use_reentrant=False)
 
 
-class Walk(ABC):
-    """Windows of text on their way through a model. All stop before the same layers, which can then be replaced."""
+class _Head(nn.Module):
+    def __init__(self, skeleton: Skeleton, layers: Layers) -> None:
+        super().__init__()
+        self.input, self.lm_head = layers.online(HEAD), layers.linear(HEAD)
+        self.finish, self.vocabulary = skeleton.logits, skeleton.found.vocabulary
 
-    inputs: list[Tensor]  # batches of [B, T, width] where they have got to. At an expert there is one, [1, n, width].
-    residuals: list[Tensor]  # what those layers' output is added to, where that is known
-    routed: Routed | None = None
-
-    @abstractmethod
-    def enter(self, block: str) -> None: ...
-
-    @abstractmethod
-    def advance(self, leader: "Walk | None" = None) -> list[str]:
-        """Run up to the block's next linear layers, which share an input. At its end there are none.
-
-        A `leader` is one step ahead, and says which tokens to show at each expert, so that the two compare.
-        """
-
-    @abstractmethod
-    def replace(self, layer: str, module: nn.Module) -> None: ...
-
-    @abstractmethod
-    def enter_head(self) -> None: ...
+    def forward(self, x: Tensor) -> Tensor:
+        products = self.lm_head(self.input(x.reshape(1, x.shape[:-1].numel(), x.shape[-1])))
+        return self.finish(products).reshape(*x.shape[:-1], self.vocabulary)
 
 
-class Whole(nn.Module, ABC):
-    """All the layers at once: tokens [B, T] to logits [B, T, V]."""
+class _Whole(Whole):
+    def __init__(self, skeleton: Skeleton, layers: Layers) -> None:
+        super().__init__()
+        self.skeleton, self.supplier, found = skeleton, layers, skeleton.found
+        self.embed, self.head = layers.embedding(EMBEDDING), _Head(skeleton, layers)
+        self.layers = nn.ModuleList(nn.Module() for _ in found.blocks)
+        self.built = {EMBEDDING: self.embed, HEAD: self.head.lm_head}
+        for holder, block in zip(self.layers, found.blocks, strict=True):
+            for name in found.matrices(block):
+                self.built[name] = _place(holder, name.removeprefix(f"{block}."), layers.linear(name))
+        if found.largest_tree and not found.long_from:  # it takes masks and positions, so padding changes nothing
+            self.texts_at_once = _TEXTS_AT_ONCE
 
-    layers: nn.ModuleList
-    head: nn.Module
+    def run(self, tokens: Tensor, **inputs: Any) -> Any:
+        return Pass(self.supplier, self.built).run(self.skeleton.model, tokens, **inputs)
 
-    @abstractmethod
-    def new_cache(self, context: int) -> Any:
-        """For one sequence."""
+    def forward(self, tokens: Tensor) -> Tensor:
+        return self.run(tokens).logits
 
-    @abstractmethod
-    def step(self, unread: list[list[int]], caches: list[Any]) -> Tensor:
-        """Each sequence reads on, and gives the logits after its last token."""
+    def reader(self) -> "_Reader":
+        return _Reader(self)
 
 
-class Network(ABC):
-    """One set of layers, ready to run. A hidden state is what `head` reads."""
+class _Reader:
+    """Shorter texts are padded at their start, so that all end in the same column."""
 
-    largest_tree: float  # the most tokens that a tree with branches can have, and still give exact results
+    def __init__(self, model: _Whole) -> None:
+        self.model, self.device, self.long_from = model, model.skeleton.device, model.skeleton.found.long_from
+        self.cache: Any = None  # of the kind that the model makes for itself, if it makes one
+        self.padding: dict[int, int] = {}
+        self.length = 0
 
-    @abstractmethod
+    def __call__(self, texts: dict[int, list[int]]) -> Tensor:
+        before, longest = list(self.padding), max(map(len, texts.values()))
+        self.padding = {number: self.padding.get(number, longest - len(text)) for number, text in texts.items()}
+        rows = [text[:1] * self.padding[number] + text for number, text in texts.items()]
+        if self.cache is None or (self.long_from and self.length <= self.long_from < len(rows[0])):
+            self.cache, self.length = None, 0
+        elif len(texts) < len(before):
+            self.cache.reorder_cache(torch.tensor(list(map(before.index, texts)), device=self.device))
+        inputs = {"cache": self.cache, "use_cache": True, "logits_to_keep": 1}
+        if any(self.padding.values()):
+            positions = (torch.arange(len(rows[0])) - torch.tensor([*self.padding.values()])[:, None]).to(self.device)
+            inputs |= {"attention_mask": (positions >= 0).long(), "position_ids": positions[:, self.length :].relu()}
+        output = self.model.run(torch.tensor([row[self.length :] for row in rows], device=self.device), **inputs)
+        self.cache, self.length = getattr(output, "cache", None), len(rows[0])
+        return output.logits[:, -1]
+
+
+def _place(holder: nn.Module, path: str, layer: nn.Module) -> nn.Module:
+    *owners, name = path.split(".")
+    for owner in owners:
+        if not hasattr(holder, owner):
+            holder.add_module(owner, nn.Module())
+        holder = holder.get_submodule(owner)
+    holder.add_module(name, layer)
+    return layer
+
+
+def tree_inputs(trees: list[Tree], device: str) -> dict[str, Tensor]:
+    """Padding comes last, where no real token sees it, whatever state the model keeps."""
+    length = max(len(tree.tokens) for tree in trees)
+
+    def padded(rows: list[list[int]]) -> Tensor:
+        return torch.tensor([row + row[-1:] * (length - len(row)) for row in rows], device=device)
+
+    inputs = {"tokens": padded([tree.tokens for tree in trees])}
+    if any(tree.has_branches for tree in trees):
+        seen = torch.eye(length, dtype=torch.bool, device=device).repeat(len(trees), 1, 1)
+        for own, tree in zip(seen, trees, strict=True):
+            own[: len(tree.tokens), : len(tree.tokens)] = tree.mask(device)
+        mask = torch.where(seen, 0.0, torch.finfo(torch.float32).min)[:, None]
+        inputs |= {"position_ids": padded([tree.positions for tree in trees]), "attention_mask": mask}
+    return inputs
+
+
+class Network(Runnable):
+    def __init__(self, skeleton: Skeleton, layers: Layers) -> None:
+        self.skeleton, self.layers, self.largest_tree = skeleton, layers, skeleton.found.largest_tree
+
+    def _by_block(self, inputs: list[dict[str, Tensor]], description: str) -> list[Tensor]:
+        built, model = dict[str, nn.Module](), self.skeleton.model
+        passes = [greenlet(partial(ByBlock(self.layers, built).hidden, model, **each)) for each in inputs]
+        for _ in track(self.skeleton.found.blocks, description, "block"):
+            for each in passes:
+                each.switch()
+            built.clear()
+        return [each.switch() for each in passes]
+
     def hidden(self, tokens: Tensor, description: str) -> Tensor:
-        """[N, T, D], one block at a time, so that memory follows the largest block."""
+        return torch.cat(self._by_block([{"tokens": batch} for batch in batches(tokens)], description))
 
-    @abstractmethod
     def hidden_of_trees(self, trees: list[Tree], description: str) -> Tensor:
-        """The same for the trees' scored tokens, [scored, D]."""
+        sizes, long_from = [len(tree.tokens) for tree in trees], self.skeleton.found.long_from
+        kinds = [(tree.has_branches, bool(long_from and len(tree.tokens) > long_from)) for tree in trees]
+        groups: list[list[int]] = []
+        for index in sorted(range(len(trees)), key=lambda at: (kinds[at], -sizes[at])):
+            first = groups[-1][0] if groups else index
+            is_alike = groups and kinds[first] == kinds[index] and sizes[index] >= _LEAST_FILLED * sizes[first]
+            if not is_alike or (len(groups[-1]) + 1) * sizes[first] > _TREE_TOKENS_AT_ONCE:
+                groups.append([])
+            groups[-1].append(index)
+        inputs = [tree_inputs([trees[index] for index in group], self.skeleton.device) for group in groups]
+        outputs = zip(groups, self._by_block(inputs, description), strict=True)
+        rows = {index: row for group, hidden in outputs for index, row in zip(group, hidden, strict=True)}
+        return torch.cat([rows[index][tree.scored] for index, tree in enumerate(trees)])
 
-    @abstractmethod
     def hidden_with_gradients(self, tokens: Tensor, checkpointing: bool) -> Tensor:
         """With checkpointing, one block's weights and activations are held at a time."""
+        return (_Checkpointed if checkpointing else Pass)(self.layers).hidden(self.skeleton.model, tokens)
 
-    @abstractmethod
     def head(self) -> nn.Module:
-        """[..., D] to logits."""
+        return _Head(self.skeleton, self.layers)
 
-    @abstractmethod
-    def walk(self, tokens: Tensor) -> Walk: ...
+    def walk(self, tokens: Tensor) -> Walk:
+        return Walk(self.skeleton, self.layers, tokens)
 
-    @abstractmethod
-    def whole(self) -> Whole: ...
+    def whole(self) -> Whole:
+        return _Whole(self.skeleton, self.layers)

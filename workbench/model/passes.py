@@ -16,9 +16,7 @@ from workbench.recipes.recipe import EMBEDDING, HEAD
 CURRENT: ContextVar["Pass"] = ContextVar("pass")
 
 
-class Layers(Protocol):
-    def linear(self, name: str) -> nn.Module: ...
-    def embedding(self, name: str) -> nn.Module: ...
+_QUERIES_AT_ONCE = 512
 
 
 class _ReachedTheHead(Exception):
@@ -62,33 +60,64 @@ class Pass:
         finally:
             CURRENT.reset(before)
 
-    def layer(self, name: str) -> nn.Module:
+    def _once(self, name: str, build: Callable[[], nn.Module]) -> nn.Module:
         built = {} if self.built is None else self.built
         if name not in built:
-            built[name] = self.layers.embedding(name) if name == EMBEDDING else self.layers.linear(name)
+            built[name] = build()
         return built[name]
+
+    def layer(self, name: str) -> nn.Module:
+        return self._once(name, partial(self.layers.embedding if name == EMBEDDING else self.layers.linear, name))
+
+    def online(self, site: str) -> nn.Module:
+        return self._once(f"{site} online", partial(self.layers.online, site))
+
+    def apply(self, name: str, x: Tensor) -> Tensor:
+        return self.layer(name)(self.online(name)(x))
+
+    def as_batch(self, x: Tensor) -> Tensor:
+        """Our layers always see [B, T, width], however the model lays its tokens out."""
+        return x if x.ndim == 3 and len(x) == self.batch else x.reshape(self.batch, -1, x.shape[-1])
 
     # What the skeleton calls
 
     def embedding(self, tokens: Tensor) -> Tensor:
-        return _own(self.layer(EMBEDDING)(tokens))
+        return _own(self.online(EMBEDDING)(self.layer(EMBEDDING)(tokens)))
 
     def linear(self, name: str, x: Tensor) -> Tensor:
-        """Our layers always see [B, T, width], however the model lays its tokens out."""
-        return _own(self.layer(name)(x.reshape(self.batch, -1, x.shape[-1]))).reshape(*x.shape[:-1], -1)
+        return _own(self.apply(name, self.as_batch(x))).reshape(*x.shape[:-1], -1)
+
+    def small(self, name: str, module: nn.Module, /, *arguments: Any, **keywords: Any) -> Any:
+        return self._once(name, partial(self.layers.small, name, module))(*arguments, **keywords)
+
+    def attention(
+        self, block: str, attend: Callable[..., Any], q: Tensor, k: Tensor, v: Tensor, mask: Any, **keywords: Any
+    ) -> Any:
+        """`q`, `k` and `v` are [B, heads, T, size]."""
+        q, k, v = (self.online(f"{block}.{site}")(x) for site, x in (("queries", q), ("keys", k), ("values", v)))
+        is_plain = isinstance(mask, Tensor) and mask.dtype == torch.bool and "position_bias" not in keywords
+        if not is_plain or q.shape[2] <= _QUERIES_AT_ONCE:
+            return attend(q, k, v, mask, **keywords)
+        outputs = []
+        for queries, seen in zip(q.split(_QUERIES_AT_ONCE, 2), mask.split(_QUERIES_AT_ONCE, 2), strict=True):
+            # Under a sliding window, most keys are hidden from a whole run of queries.
+            visible = seen.flatten(0, 2).any(0).nonzero()
+            keys = slice(int(visible[0]), int(visible[-1]) + 1) if len(visible) else slice(None)
+            outputs.append(attend(queries, k[:, :, keys], v[:, :, keys], seen[..., keys], **keywords)[0])
+        return torch.cat(outputs, 1), None
 
     def head(self, x: Tensor) -> Tensor:
         if self.stops_at_head:
             raise _ReachedTheHead(x)
-        return self.layer(HEAD)(x)
+        return self.apply(HEAD, x)
 
     def experts(self, bank: Bank, module: Any, x: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
         """`x` is [B * T, D], and the others are [B * T, experts for each token]."""
         total = torch.zeros_like(x)
         for expert in top_k_index.unique().tolist():
             self.routed, place = (top_k_index == expert).nonzero(as_tuple=True)
-            first, second = map(self.layer, bank.layers(expert))
-            output = second(activate(module, first(x[self.routed][None])))[0]
+            first, second = bank.layers(expert)
+            output = self.apply(second, activate(module, self.apply(first, x[self.routed][None])))[0]
             if module.has_post_expert_norm:
                 output = module._apply_post_expert_norm(output, torch.full_like(place, expert))
             total.index_add_(0, self.routed, output * top_k_weights[self.routed, place, None])

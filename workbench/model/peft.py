@@ -33,6 +33,7 @@ _UNIMPLEMENTED = (
     "layer_replication",
     "target_parameters",
     "alora_invocation_tokens",
+    "trainable_token_indices",
 )
 _CHANGES_THE_BASE = ("pissa", "olora", "corda", "loftq", "lora_ga", "astra")
 
@@ -151,7 +152,7 @@ class FineTune:
         )
 
 
-def adapter_ranks(folder: Path, architecture: Architecture) -> dict[str, int]:
+def read_ranks(folder: Path, architecture: Architecture) -> dict[str, int]:
     """Check adapters that are to stay beside the model's layers, and return each adapted layer's rank."""
     adapters, shapes, layers = FineTune(folder), {}, {}
     for layer, shape in architecture.matrices().items():

@@ -7,10 +7,11 @@ from typing import Any
 import torch
 import transformers
 from torch import Tensor, nn
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from workbench.base.errors import UserError
 from workbench.base.quiet import quiet_imports
-from workbench.model.architecture import Discovered
+from workbench.model.architecture import Architecture
 from workbench.model.families import parse_config
 from workbench.model.passes import CURRENT, Pass
 from workbench.recipes.recipe import EMBEDDING, HEAD
@@ -30,6 +31,8 @@ def empty_model(config: Any, device: str) -> Any:
         for name, buffer in module.named_buffers(recurse=False):
             dtype = torch.float32 if buffer.is_floating_point() else buffer.dtype
             setattr(module, name, torch.zeros(buffer.shape, dtype=dtype, device=device))
+    for parameter in model.parameters():
+        parameter._is_hf_initialized = True  # or it would draw random numbers for each, which is slow even so
     model.initialize_weights()
     return model
 
@@ -56,7 +59,31 @@ def _look_up_with(table: nn.Module, look_up: Callable[[Tensor], Tensor]) -> None
     table.__class__ = lookup if type(table) is nn.Embedding else type("Table", (type(table), lookup), {})
 
 
-def hollow_out(model: Any, found: Discovered, rows_of: Callable[[str, Tensor], Tensor]) -> None:
+def _reach_attention(module: Any, block: str) -> None:
+    """Through transformers' attention interface. The module gets a config of its own, so the masks stay as they are."""
+    forward = inspect.unwrap(type(module).forward)
+    if {"ALL_ATTENTION_FUNCTIONS", "eager_attention_forward"} <= {*forward.__code__.co_names}:
+        eager = forward.__globals__["eager_attention_forward"]
+        stock = ALL_ATTENTION_FUNCTIONS.get_interface(module.config._attn_implementation, eager)
+        module.config, module.hand_over = copy(module.config), (block, partial(stock, module))
+        module.config._attn_implementation_internal = _OUR_ATTENTION
+
+
+def _attend(module: Any, q: Tensor, k: Tensor, v: Tensor, attention_mask: Any = None, **keywords: Any) -> Any:
+    return CURRENT.get().attention(*module.hand_over, q, k, v, attention_mask, **keywords)
+
+
+ALL_ATTENTION_FUNCTIONS.register(_OUR_ATTENTION := "workbench", _attend)
+
+
+def with_tensors(module: nn.Module, **tensors: Tensor | None) -> nn.Module:
+    """A copy that shares everything else."""
+    changed = copy(module)
+    changed._parameters = module._parameters | {name: each for name, each in tensors.items() if each is not None}  # type: ignore[assignment]
+    return changed
+
+
+def hollow_out(model: Any, found: Architecture, rows_of: Callable[[str, Tensor], Tensor]) -> None:
     """`rows_of` looks tokens up in one of the large tables that stay in float."""
 
     def hand_over(path: str, method: str, *first: Any) -> None:
@@ -70,9 +97,14 @@ def hollow_out(model: Any, found: Discovered, rows_of: Callable[[str, Tensor], T
         hand_over(found.path(name), "linear", name)
     for bank in found.banks:
         hand_over(path := found.path(bank.name), "experts", bank, model.get_submodule(path))
+    for name in found.small_layers():
+        hand_over(path := found.path(name), "small", name, copy(model.get_submodule(path)))
     for name in found.blocks:
-        hand_over(path := found.path(name), "block", name, model.get_submodule(path).forward)
-    path = found.blocks_path
+        block = model.get_submodule(found.path(name))
+        for module in block.modules():
+            _reach_attention(module, name)
+        hand_over(found.path(name), "block", name, block.forward)
+    path = found.paths[BLOCKS]
     while path := path.rpartition(".")[0]:
         hand_over(path, "body", path, model.get_submodule(path).forward)
 
@@ -80,7 +112,7 @@ def hollow_out(model: Any, found: Discovered, rows_of: Callable[[str, Tensor], T
 class StandIns:
     """Layers of the right shapes that need no weights. Like the real ones, each treats every token alone."""
 
-    def __init__(self, found: Discovered) -> None:
+    def __init__(self, found: Architecture) -> None:
         self.shapes = found.matrices()
 
     def linear(self, name: str) -> Any:
@@ -90,13 +122,19 @@ class StandIns:
     def embedding(self, name: str) -> Any:
         return partial(stand_in_rows, self.shapes[name][1])
 
+    def small(self, name: str, module: nn.Module) -> nn.Module:
+        return module
+
+    def online(self, site: str) -> nn.Module:
+        return nn.Identity()
+
 
 def stand_in_rows(width: int, tokens: Tensor) -> Tensor:
     return ((1.0 + tokens[..., None]) * torch.arange(1, 1 + width, device=tokens.device)).sin()
 
 
 class _Recording(Pass):
-    def __init__(self, found: Discovered) -> None:
+    def __init__(self, found: Architecture) -> None:
         super().__init__(StandIns(found))
         self.outputs: dict[str, Any] = {}
 
@@ -119,7 +157,7 @@ class _Finishing(Pass):
 
 
 class Skeleton:
-    def __init__(self, model: nn.Module, found: Discovered, device: str) -> None:
+    def __init__(self, model: nn.Module, found: Architecture, device: str) -> None:
         self.model, self.found, self.device = model, found, device
         self._tokens, self._recorded = torch.ones(1, 2, dtype=torch.int64, device=device), _Recording(found)
         with torch.no_grad():
@@ -130,7 +168,7 @@ class Skeleton:
         return _Finishing(self._recorded, products).run(self.model, self._tokens).logits
 
 
-def build_skeleton(settings: dict[str, Any], found: Discovered, read: Callable[[str], Tensor], device: str) -> Skeleton:
+def build_skeleton(settings: dict[str, Any], found: Architecture, read: Callable[[str], Tensor], device: str) -> Skeleton:
     """Its small tensors are held in fp32. The large tables that stay in float are read a few rows at a time."""
     small = found.floats.keys() - {f"{path}.weight" for path in found.tables}
 

@@ -1,1 +1,1 @@
-"""Formats, methods and presets as frozen, validated values."""
+"""Recipes, what a method must offer, and a recipe's plan for one model."""

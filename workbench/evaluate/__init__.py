@@ -1,0 +1,1 @@
+"""Scores, tasks and text from any stage of a quantized model."""

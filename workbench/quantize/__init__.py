@@ -1,0 +1,1 @@
+"""From a recipe to a quantized model, and from that to a folder."""

@@ -1,0 +1,1 @@
+"""A model's layers at each stage: in float, prepared and converted."""

@@ -1,0 +1,1 @@
+"""What the methods work with: the study's text, the store, gradients and the training loop."""
