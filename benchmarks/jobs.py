@@ -26,7 +26,7 @@ def export_llm_inputs(model: str, folder: str, context: str, prefill: str) -> No
 
     import workbench as wb
 
-    checkpoint = wb.Study(model)._pipeline.checkpoint
+    checkpoint = wb.Study(model)._evaluator.checkpoint
     a = checkpoint.architecture
     renames = {"model.": "", "embed_tokens": "tok_embeddings", "lm_head": "output", "input_layernorm": "attention_norm"}
     renames |= {"post_attention_layernorm": "ffn_norm"} | {f"self_attn.{p}_proj": f"attention.w{p}" for p in "qkvo"}
@@ -72,7 +72,7 @@ def _timer(path: str) -> Callable[[], tuple[float, float]]:
     """Loads a program. Each call of the result gives its prefill and decode rates."""
     import torch
 
-    from workbench.targets.kernels import load_program
+    from workbench.targets.executorch.kernels import load_program
 
     weights = Path(path).with_suffix(".ptd")
     program = load_program(Path(path), weights if weights.exists() else None)
@@ -102,7 +102,7 @@ def program_rates(*paths: str) -> dict[str, float]:
 
 def program_memory(path: str) -> dict[str, float]:
     from workbench.base.isolation import peak_bytes
-    from workbench.targets.kernels import start_runtime
+    from workbench.targets.executorch.kernels import start_runtime
 
     start_runtime()
     baseline = peak_bytes()
@@ -112,7 +112,7 @@ def program_memory(path: str) -> dict[str, float]:
 
 def calibration_tokens(model: str, folder: str, calibration: str) -> None:
     """The peer gets its calibration as tokens, so our store starts with the text tokenized too."""
-    tokens = _our_result(model, folder, calibration, "0")._pipeline.texts.calibration().tokens
+    tokens = _our_result(model, folder, calibration, "0")._evaluator.texts.calibration().tokens
     Path(folder, "calibration.json").write_text(json.dumps(tokens.tolist()))
 
 
@@ -163,7 +163,7 @@ def gptq_quality(model: str, folder: str, calibration: str, evaluation: str, *re
     peer = load_file(Path(folder, "peer.safetensors"))
     source, rounded = (AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32) for _ in range(2))
     results = {refit: _our_result(model, folder, calibration, refit, evaluation) for refit in refits}
-    windows = torch.from_numpy(results[refits[0]]._pipeline.texts.evaluation.tokens)[::2, None]
+    windows = torch.from_numpy(results[refits[0]]._evaluator.texts.evaluation.tokens)[::2, None]
     references = [source(window).logits[0].log_softmax(-1) for window in windows]
 
     def score(weights: dict[str, torch.Tensor]) -> float:

@@ -78,7 +78,7 @@ def main():
     parser.add_argument("--store")
     given = parser.parse_args()
     study = wb.Study(given.model, evaluation=wb.Text(given.evaluation, windows=8), store=given.store)
-    texts = study._pipeline.texts
+    texts = study._evaluator.texts
     tokens = [torch.from_numpy(windows.tokens) for windows in (texts.for_ranges(), texts.evaluation)]
     for result in study.add(list(STOCK)):
         began = time.perf_counter()

@@ -18,8 +18,8 @@ from transformers import AutoTokenizer, Gemma3TextConfig
 
 import workbench as wb
 from workbench.base.isolation import peak_bytes
-from workbench.model.families import read_architecture
-from workbench.recipes.recipe import HEAD
+from workbench.model.architecture import HEAD
+from workbench.model.configs import read_architecture
 
 WIDTHS = {"hidden_size": 5376, "intermediate_size": 21504, "vocab_size": 262208, "head_dim": 128}
 WIDTHS |= {"num_attention_heads": 32, "num_key_value_heads": 16, "query_pre_attn_scalar": 168}

@@ -13,8 +13,6 @@ import workbench as wb
 from tests import tiny, tiny_architectures
 from workbench.display import plots
 from workbench.measure.requests import Prompt
-from workbench.model import families
-from workbench.model.architecture import Dense, Discovered
 
 TEXTS = {"calibration": wb.Text(windows=24), "evaluation": wb.Text(windows=4)}
 INT4 = wb.Recipe(weights=wb.Int(4, 32), embedding=None, head=None)
@@ -59,7 +57,7 @@ def test_every_feature_against_transformers(kind, tmp_path):
     oracle = with_our_weights(tmp_path / "model", gptq)
     assert_same(gptq.module("float")(tokens), model(tokens).logits)
     assert_same(gptq.module("convert")(tokens), oracle(tokens).logits)
-    windows = torch.from_numpy(study._pipeline.texts.evaluation.tokens)
+    windows = torch.from_numpy(study._evaluator.texts.evaluation.tokens)
     want, got = (each(windows).logits.log_softmax(-1) for each in (model, oracle))
     assert rows["gptq"]["kl"] == pytest.approx(float((want.exp() * (want - got)).sum(-1).mean()), rel=2e-3)
 
@@ -82,7 +80,7 @@ def test_every_feature_against_transformers(kind, tmp_path):
     written = tokens[:1, :10]
     for _ in range(6):
         written = torch.cat([written, oracle(written).logits[:, -1:].argmax(-1)], 1)
-    engine = study._pipeline.engine(gptq._model, "convert")
+    engine = study._evaluator.engine(gptq._model, "convert")
     assert engine.generate([Prompt(tokens[0, :10].tolist(), 6, [])]) == written[:, 10:].tolist()
 
     # A diagnosis finds the one layer that is rounded
@@ -101,16 +99,23 @@ def test_every_feature_against_transformers(kind, tmp_path):
 
 def test_what_stays_in_float_and_what_was_left_out_is_said(tmp_path):
     study = open_study(tiny_architectures.make_model("qwen3_5_moe_text"), tmp_path)
-    (result,) = study.add({"all": INT4.replace(rotation=wb.SpinQuant(), scaling=wb.AWQ())})
+    (result,) = study.add({"all": INT4.replace(rotation=wb.QuaRot(), scaling=wb.AWQ())})
     notes = " ".join(result.notes())
-    for words in ("No rotations or channel scales", "as routers", "mlp.gate", "convolutions", "linear_attn.conv1d"):
+    for words in (
+        "No R2",
+        "No channel scales for",
+        "the experts",
+        "as routers",
+        "mlp.gate",
+        "convolutions",
+        "linear_attn.conv1d",
+    ):
         assert words in notes
-    assert result.row()["kl"] == study.add({"plain": INT4})[0].row()["kl"]
     assert "experts.down" in [label.get_text().removeprefix("mlp.") for label in heat_map_labels(result)]
     for target in ("xnnpack", "vulkan", "coreml", "mlx", "qnn"):
         with pytest.raises(wb.UserError, match="only models of the Llama kind, and this one is of type 'qwen3_5_moe"):
             result.export(target)
-    for recipe in ("16a8w", INT4.replace(kv_cache=wb.Int(8)), wb.PRESETS["auto"].replace(max_mb=1)):
+    for recipe in ("16a8w", wb.PRESETS["auto"].replace(max_mb=1)):
         with pytest.raises(wb.UserError, match="Llama kind"):
             study.add({"refused": recipe})
 
@@ -171,17 +176,3 @@ def test_small_tensors_in_fp32_beside_16_bit_ones_keep_their_precision(tmp_path)
         parameter.data = parameter.data.bfloat16()
     (result,) = open_study(model, tmp_path).add("float")
     assert_same(result.module("float")(tokens), model.float()(tokens).logits)
-
-
-@pytest.mark.parametrize("family", tiny.FAMILIES)
-def test_our_own_decoder_and_transformers_give_the_same_codes(family, tmp_path, monkeypatch):
-    recipe = INT4.replace(rounding=wb.GPTQ(refit=0, scale_search=False), head=wb.Int(8))
-    (own,) = open_study(tiny.make_model(family), tmp_path).add({"gptq": recipe})
-    monkeypatch.setattr(families, "FAMILIES", {})
-    (theirs,) = wb.Study(tmp_path / "model", store=tmp_path / "store", **TEXTS).add({"gptq": recipe})
-    assert (type(own.plan.architecture), type(theirs.plan.architecture)) == (Dense, Discovered)
-    assert (own.plan.shapes, own.mb) == (theirs.plan.shapes, theirs.mb)
-    for layer in list(own.plan.shapes)[1:5]:
-        first, second = (each._model.codes()(layer).values for each in (own, theirs))
-        assert (first == second).float().mean() > 0.98
-    assert theirs.row()["kl"] == pytest.approx(own.row()["kl"], rel=0.1)

@@ -3,7 +3,7 @@ import json
 import pytest
 
 import workbench as wb
-from workbench.analysis.regression import speed_regressions
+from workbench.checks.regression import speed_regressions
 
 # The other tests share the cores, so speed is compared only where a test plants a gap far beyond that noise.
 SETTINGS = {"context": 64, "prefill": 16, "speed_tolerance": 0.95}

@@ -4,7 +4,7 @@ import torch
 
 import workbench as wb
 from tests import tiny
-from workbench.targets.lowering.layers import packed_values
+from workbench.targets.executorch.layers import packed_values
 
 W4A8, INT8 = wb.PRESETS["int4-rtn"], wb.PRESETS["int8"]
 
@@ -40,7 +40,7 @@ def test_a_fault_comes_first_even_where_it_costs_little(tmp_path):
 def test_costs_are_those_of_quantizing_one_layer_in_transformers(study):
     (result,) = study.add({"weights": wb.Recipe(weights=wb.Int(4, group=32))})
     found, quantized = result.diagnose(windows=16), result._model.layers("prepare")
-    tokens = torch.from_numpy(study._pipeline.texts.evaluation.tokens)
+    tokens = torch.from_numpy(study._evaluator.texts.evaluation.tokens)
     want, truths = tiny.make_model()(tokens).logits.log_softmax(-1), []
     rows = [row for row in found.rows if "layers" in row["layer"]]
     for row in rows:
@@ -78,7 +78,7 @@ def test_a_coarse_layer_is_promoted(study):
 def test_tokens_positions_and_generations(study):
     (result,) = study.add("int4-rtn")
     found = result.diagnose(prompts=["<b>one", "two"])
-    tokens = torch.from_numpy(study._pipeline.texts.long_evaluation(3, 64).tokens)
+    tokens = torch.from_numpy(study._evaluator.texts.long_evaluation(3, 64).tokens)
     want, got = tiny.make_model()(tokens).logits.log_softmax(-1), result.module()(tokens).log_softmax(-1)
     kl, worst = (want.exp() * (want - got)).sum(-1), found.worst_tokens[0]
     assert [row["kl"] for row in found.by_position] == pytest.approx(kl.view(3, 8, 8).mean((0, 2)).tolist(), rel=0.05)

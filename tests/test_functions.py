@@ -51,7 +51,7 @@ def test_own_rounding_gives_the_codes_that_it_returns_down_to_the_device(study):
 
 
 def test_own_scales_and_the_hessian(study):
-    tokens, seen = torch.from_numpy(study._pipeline.texts.calibration().tokens), []
+    tokens, seen = torch.from_numpy(study._evaluator.texts.calibration().tokens), []
     model = tiny.make_model()
     model.model.layers[2].mlp.down_proj.register_forward_hook(
         lambda _, inputs, __: seen.append(inputs[0].flatten(0, 1))

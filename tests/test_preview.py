@@ -16,7 +16,7 @@ def test_the_rows_are_what_training_learns_up_to_where_it_cuts(llama, tmp_path):
         for at, line in enumerate(tiny.sentences(16))
     ]
     data, tokenizer = write(tmp_path / "chats.jsonl", rows), tiny.make_tokenizer()
-    found, examples = wb.preview(llama, data), wb.Study(llama)._pipeline.texts.examples(wb.QLoRA(data=data))
+    found, examples = wb.preview(llama, data), wb.QLoRA(data=data).examples(wb.Study(llama)._evaluator.texts)
     learned = [
         tokenizer.decode(
             [token for token, is_learned in zip(each["tokens"], each["answer"], strict=True) if is_learned]

@@ -3,7 +3,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import workbench as wb
-from workbench.recipes.recipe import Scheme, as_recipe
+from workbench.formats import Scheme
+from workbench.recipes.recipe import as_recipe
 
 DOWN = "model.layers.1.mlp.down_proj"
 formats = (

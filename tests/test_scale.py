@@ -25,8 +25,8 @@ def test_slices_of_a_large_matrix_give_what_the_whole_does(tmp_path, monkeypatch
     folder = tiny.save(tiny.make_model("mistral", num_hidden_layers=1), tmp_path / "model")
     recipe, tokens = wb.PRESETS["int4-weight-only"].replace(rounding=wb.GPTQ(windows=4)), tiny.random_tokens(2, 9)
     whole = wb.Study(folder).add({"a": recipe})[0].module()(tokens)
-    for module in ("gptq", "stages"):
-        monkeypatch.setattr(f"workbench.methods.{module}._WEIGHTS_AT_ONCE", 4096)
+    for module in ("methods.gptq.solver", "stages.quantized"):
+        monkeypatch.setattr(f"workbench.{module}._WEIGHTS_AT_ONCE", 4096)
     sliced = wb.Study(folder, store=tmp_path).add({"a": recipe})[0]
     assert len(sliced.module().head.lm_head) == 5
     for stage in ("prepare", "convert"):

@@ -9,8 +9,8 @@ from lm_eval.tasks import TaskManager
 
 import workbench as wb
 from tests import task_files, tiny
-from workbench.measure.requests import Prompt, Request, Writing
-from workbench.steps import engines, inference
+from workbench.evaluate import engines, inference
+from workbench.measure.requests import Prompt, Request, write
 
 LENGTHS = {"context": 64, "prefill": 16}
 WRITING = {
@@ -125,7 +125,7 @@ def test_shared_beginnings_change_nothing(study, monkeypatch):
     (result,) = study.add("float")
     runtime = result.export("xnnpack", **LENGTHS)._runtime
     for stage in ("float", "device"):
-        got = study._pipeline.engine(result._model, stage, runtime).likelihoods(requests)["logprob"]
+        got = study._evaluator.engine(result._model, stage, runtime).likelihoods(requests)["logprob"]
         np.testing.assert_allclose(got, want, atol=1e-3)
 
 
@@ -163,10 +163,8 @@ def test_a_limit_draws_at_random_with_its_seed(study, questions):
 
 def test_sampling_follows_temperature_and_top_p():
     logits, decode = torch.tensor([0.5, 0.3, 0.15, 0.05]).log() * 2, str
-    writing = Writing(Prompt([0], 4000, [], temperature=2, top_p=0.7), decode)
-    while writing.step(logits):
-        pass
-    np.testing.assert_allclose(np.bincount(writing.tokens) / 4000, [5 / 8, 3 / 8], atol=0.03)
+    written = write(lambda texts: logits[None], {0: Prompt([0], 4000, [], temperature=2, top_p=0.7)}, decode)
+    np.testing.assert_allclose(np.bincount([token for _, token in written]) / 4000, [5 / 8, 3 / 8], atol=0.03)
 
 
 def test_refusals(study, llama, questions):

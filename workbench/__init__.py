@@ -15,23 +15,17 @@ if TYPE_CHECKING:
     from workbench.api.preview import preview
     from workbench.api.servers import read_vllm, serve_bench
     from workbench.api.study import Study
+    from workbench.api.studyfile import StudyFile
     from workbench.base.errors import UserError
     from workbench.data.tasks import Task
     from workbench.data.text import Text
-    from workbench.recipes.formats import FP8, NF4, Codebook, Int, Static
-    from workbench.recipes.functions import Function
-    from workbench.recipes.options import (
-        AWQ,
-        GPTQ,
-        HQQ,
-        PEFT,
-        Nearest,
-        OnlineHadamard,
-        QLoRA,
-        QuaRot,
-        SmoothQuant,
-        SpinQuant,
-    )
+    from workbench.formats import FP8, NF4, Codebook, Int, Static
+    from workbench.methods.adapters import PEFT, QLoRA
+    from workbench.methods.function import Function
+    from workbench.methods.gptq import GPTQ
+    from workbench.methods.nearest import HQQ, Nearest
+    from workbench.methods.rotation import OnlineHadamard, QuaRot, SpinQuant
+    from workbench.methods.scaling import AWQ, SmoothQuant
     from workbench.recipes.recipe import PRESETS, Recipe
     from workbench.runtimes.adb import Phone
     from workbench.targets.custom import Target
@@ -59,6 +53,7 @@ __all__ = [
     "SpinQuant",
     "Static",
     "Study",
+    "StudyFile",
     "Target",
     "Task",
     "Text",
@@ -83,11 +78,11 @@ _HOMES = {
     "api.preview": ["preview"],
     "api.servers": ["read_vllm", "serve_bench"],
     "api.study": ["Study"],
+    "api.studyfile": ["StudyFile"],
     "base.errors": ["UserError"],
     "data.tasks": ["Task"],
     "data.text": ["Text"],
-    "recipes.formats": ["FP8", "NF4", "Codebook", "Int", "Static"],
-    "recipes.functions": ["Function"],
+    "formats": ["FP8", "NF4", "Codebook", "Int", "Static"],
     "recipes.recipe": ["PRESETS", "Recipe"],
     "runtimes.adb": ["Phone"],
     "targets.custom": ["Target"],
@@ -98,7 +93,7 @@ def __getattr__(name: str) -> Any:
     """Names load on first use, which keeps `import workbench` instant."""
     if name not in __all__:
         raise AttributeError(f"module 'workbench' has no attribute {name!r}")
-    home = next((module for module, names in _HOMES.items() if name in names), "recipes.options")
+    home = next((module for module, names in _HOMES.items() if name in names), "methods")
     return getattr(import_module(f"workbench.{home}"), name)
 
 

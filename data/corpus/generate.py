@@ -17,10 +17,9 @@ import torch
 from tqdm.auto import tqdm
 
 from workbench.base.store import Store
-from workbench.methods.layers import FloatLayers
-from workbench.model.caches import Cache, KVCache
 from workbench.model.checkpoint import Checkpoint
-from workbench.model.decoder import Decoder
+from workbench.model.protocols import Whole
+from workbench.stages.layers import FloatLayers
 
 MODEL = "HuggingFaceTB/SmolLM2-360M"
 HERE = Path(__file__).parent
@@ -47,13 +46,13 @@ def openings(seed: int) -> list[tuple[str, str]]:
 
 
 @torch.no_grad()
-def continue_prompts(model: Decoder, prompts: list[list[int]], banned: list[int], seed: int) -> torch.Tensor:
+def continue_prompts(model: Whole, prompts: list[list[int]], banned: list[int], seed: int) -> torch.Tensor:
     """Sample at temperature 1. All rows advance together, each following its prompt for as long as that lasts."""
     generator = torch.Generator().manual_seed(seed)
     tokens = torch.tensor([prompt + [-1] * (SAMPLE_TOKENS - len(prompt)) for prompt in prompts])
-    caches: list[Cache] = [KVCache(None, SAMPLE_TOKENS) for _ in model.layers]
+    read = model.reader()
     for at in tqdm(range(1, SAMPLE_TOKENS), desc="Sampling", unit="token"):
-        logits = model(tokens[:, at - 1 : at], caches)[:, 0]
+        logits = read(dict(enumerate(tokens[:, :at].tolist())))
         logits[:, banned] = -torch.inf
         odds = (logits - logits.amax(-1, keepdim=True)).exp()
         cumulative = odds.masked_fill_(odds < MIN_P, 0).cumsum(-1)
@@ -66,7 +65,7 @@ def continue_prompts(model: Decoder, prompts: list[list[int]], banned: list[int]
 
 def sample(folder: Path, seed: int) -> list[dict[str, str]]:
     checkpoint = Checkpoint(MODEL, Store())
-    tokenizer, model = checkpoint.tokenizer, Decoder(FloatLayers(checkpoint, "cpu"))
+    tokenizer, model = checkpoint.tokenizer, FloatLayers(checkpoint, "cpu").network.whole()
     chosen, rows = openings(seed), []
     for start in range(0, len(chosen), BATCH):
         saved = folder / f"{seed}-{start}.json"

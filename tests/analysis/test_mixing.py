@@ -5,9 +5,9 @@ import pytest
 
 import workbench as wb
 from tests import tiny
-from workbench.analysis.mixing import choices, choose_formats
-from workbench.model.plan import Plan
-from workbench.targets.xnnpack import XNNPACK
+from workbench.methods.mixed_precision import choices, choose_formats
+from workbench.recipes.plan import Plan
+from workbench.targets.executorch.xnnpack import XNNPACK
 
 RTN, TARGET = wb.PRESETS["int4-rtn"], XNNPACK()
 

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import workbench as wb
-from workbench.analysis.parity import judge
+from workbench.checks.parity.verdict import judge
 from workbench.display.views import quality_facts
 from workbench.measure.statistics import summarize
 

@@ -51,7 +51,7 @@ def test_a_library_counts_by_its_version_and_an_upgrade_in_a_live_process_stops_
     (result,) = study.add("int8")
     before = result._model.key
     monkeypatch.setattr(keys.metadata, "version", lambda name: "99")
-    monkeypatch.setattr("workbench.steps.basis.version_of", keys.version_of.__wrapped__)
+    monkeypatch.setattr("workbench.toolkit.workspace.version_of", keys.version_of.__wrapped__)
     assert result._model.key != before
     monkeypatch.setitem(keys._AT_START, Path(torch.__file__), (0, 0))
     with pytest.raises(wb.UserError, match="Restart the kernel"):
@@ -82,7 +82,7 @@ def test_listing_and_pruning(llama, tmp_path):
     study["int4-rtn"].scores()  # which makes them the last used
     wb.prune_store(tmp_path, max_mb=0.1)
     assert 0 < sum(row["mb"] for row in wb.list_store(tmp_path).rows) <= 0.1
-    assert study._pipeline.is_scored(study["int4-rtn"]._model)
+    assert study._evaluator.is_scored(study["int4-rtn"]._model)
     wb.prune_store(tmp_path, max_mb=0)
     assert (wb.list_store(tmp_path).rows, mine.exists()) == ([], True)
     assert study.compare().rows == rows

@@ -162,7 +162,7 @@ def test_what_is_left_out_is_named_in_the_preview_the_training_note_and_the_text
     rows = [{"question": line[:9], "answer": line[9:20], "document": "faq.pdf"} for line in tiny.sentences(20)]
     rows += [{"question": "Hi", "answer": float("nan")}, {}, rows[0], {"messages": [HI | {"lang": "en"}]}]
     data = write(tmp_path / "faq.jsonl", rows)
-    found, texts = wb.preview(llama, data), wb.Study(llama, evaluation=data)._pipeline.texts
+    found, texts = wb.preview(llama, data), wb.Study(llama, evaluation=data)._evaluator.texts
     assert found.rows[0]["text"] == f"[user]{rows[0]['question']}</s>[assistant]{rows[0]['answer'].strip()}</s>"
     assert found.notes == [
         "These columns and fields were not used: 'document', 'lang'.",

@@ -57,7 +57,7 @@ def test_distinct_chats_that_share_a_part_are_accepted(llama, tmp_path, shared):
         (whole, whole),
         (write(tmp_path / "a.jsonl", rows[:300]), write(tmp_path / "b.jsonl", rows[300:])),
     ]:
-        texts = check(llama, learned, scored, "calibration")._pipeline.texts
+        texts = check(llama, learned, scored, "calibration")._evaluator.texts
         ((_, trace),) = texts.traces(next(iter(texts._checked)))
         assert texts._reader.sentences(*texts.evaluation.origin).share_in(trace) == 0
 

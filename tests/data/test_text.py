@@ -144,7 +144,7 @@ def test_hub_data_sets_from_a_folder_in_the_hubs_layout(plain, tmp_path, monkeyp
 
 def test_one_file_in_both_roles_is_divided(llama, plain):
     study = wb.Study(llama, calibration=plain, evaluation=plain)
-    assert not common_runs(study._pipeline.texts.calibration(), study._pipeline.texts.evaluation)
+    assert not common_runs(study._evaluator.texts.calibration(), study._evaluator.texts.evaluation)
     assert study.run("int4-gptq").compare().rows[0]["evaluation"] == "plain.txt, last quarter"
 
 

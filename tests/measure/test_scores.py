@@ -9,7 +9,7 @@ from workbench.measure.statistics import difference, mean_interval
 
 def test_figures_equal_those_from_full_logits_and_transformers_loss(study):
     unquantized, result = study.add(["float", "int4-rtn"])
-    tokens = torch.from_numpy(study._pipeline.texts.evaluation.tokens)
+    tokens = torch.from_numpy(study._evaluator.texts.evaluation.tokens)
     oracle, logits = tiny.make_model()(tokens, labels=tokens), result.module()(tokens)
     kl = torch.distributions.kl_divergence(
         *(torch.distributions.Categorical(logits=x) for x in (oracle.logits, logits))

@@ -6,7 +6,7 @@ import torch
 
 import workbench as wb
 from tests import tiny
-from workbench.methods.rounding import round_weight
+from workbench.formats.rounding import round_weight
 
 FP4_LEVELS = [-6, -4, -3, -2, -1.5, -1, -0.5, 0, 0.5, 1, 1.5, 2, 3, 4, 6]
 FP4 = wb.Codebook("fp4", FP4_LEVELS, group=32)
@@ -38,7 +38,7 @@ def test_better_methods_give_better_models_of_the_same_size(study, format):
     assert nearest.mb == hqq.mb == gptq.mb
     layer = "model.layers.0.mlp.up_proj"
     first, second = (
-        each._model.codes()(layer).dequantize() - each._model.source().weight(layer) for each in (hqq, nearest)
+        each._model.codes()(layer).dequantize() - each._model.work.source().weight(layer) for each in (hqq, nearest)
     )
     assert first.norm() < second.norm()
     torch.testing.assert_close(gptq.module("convert")(tokens), gptq.module("prepare")(tokens), atol=2e-4, rtol=0)

@@ -3,10 +3,10 @@ import torch
 
 import workbench as wb
 from tests import tiny
-from workbench.methods.calibration import QuantizedStream
-from workbench.methods.gptq import Solver
-from workbench.methods.rounding import round_weight
-from workbench.model.dense_network import DenseNetwork
+from workbench.formats.rounding import round_weight
+from workbench.methods.gptq.calibration import QuantizedStream
+from workbench.methods.gptq.solver import Solver
+from workbench.model.network import Network
 
 INT4 = wb.Int(4, 32)
 
@@ -92,8 +92,8 @@ def test_recipes_run_together_share_the_float_pass_and_get_the_same_figures(llam
     gptq = wb.PRESETS["int4-gptq"]
     recipes = {"a": gptq, "b": gptq.replace(head=INT4), "c": gptq.replace(rounding=wb.GPTQ(refit=0))}
     alone = [wb.Study(llama, store=tmp_path / name).add({name: recipe})[0].row() for name, recipe in recipes.items()]
-    original, walks = DenseNetwork.walk, []
-    monkeypatch.setattr(DenseNetwork, "walk", lambda self, tokens: walks.append(self) or original(self, tokens))
+    original, walks = Network.walk, []
+    monkeypatch.setattr(Network, "walk", lambda self, tokens: walks.append(self) or original(self, tokens))
     study = wb.Study(llama, store=tmp_path / "together").run(recipes)
     assert [study[name].row() for name in recipes] == alone
     assert len(walks) == len(recipes) + 1

@@ -9,9 +9,9 @@ from safetensors.torch import load_file, save_file
 import workbench as wb
 from tests import tiny
 from tests.texts import common_runs
-from workbench.methods import training
-from workbench.methods.rounding import round_weight
-from workbench.methods.stages import torchao_tensor
+from workbench.formats.rounding import round_weight
+from workbench.stages.quantized import torchao_tensor
+from workbench.toolkit import training
 
 RTN = wb.PRESETS["int4-rtn"]
 
@@ -58,7 +58,7 @@ def test_the_best_checkpoint_is_kept_when_a_run_ends_worse(llama, tmp_path, monk
     run = result.training().runs["Adapters"]
     assert run["best_step"] == 16
     assert "Step 16 is kept" in run["summary"]
-    tokens = torch.from_numpy(result._pipeline.texts._read(validation, "calibration", "all").tokens)
+    tokens = torch.from_numpy(result._evaluator.texts._read(validation, "calibration", "all").tokens)
     got, want = (result.module(stage)(tokens).log_softmax(-1) for stage in ("prepare", "float"))
     measured = torch.nn.functional.kl_div(got, want, log_target=True, reduction="sum") / tokens.numel()
     assert measured.item() == pytest.approx(run["rows"][16]["validation"], rel=0.02)
@@ -96,7 +96,7 @@ def test_only_answers_are_learned(tmp_path, has_template):
     options = wb.QLoRA(steps=24, data=write_chats(tmp_path / "chats.jsonl"))
     (result,) = wb.Study(folder).add({"tuned": wb.Recipe(adapter=options)})
     total, count = 0, 0
-    for example in result._pipeline.texts.examples(options)["validation"]:
+    for example in options.examples(result._evaluator.texts)["validation"]:
         tokens, answer = torch.tensor([example["tokens"]]), torch.tensor([example["answer"]])
         assert tokenizer.decode(tokens[answer]) == "yes, then.</s>"
         total += model(tokens, labels=tokens.where(answer, -100)).loss.item() * answer.sum().item()
@@ -217,7 +217,7 @@ def test_on_the_users_text_validation_is_new_to_training_and_to_gptq(llama, tmp_
     (text := tmp_path / "own.txt").write_text(" ".join(tiny.sentences(200)))
     recipe = with_adapters().replace(rounding=wb.GPTQ())
     (result,) = wb.Study(llama, calibration=wb.Text(text, windows=16)).add({"own": recipe})
-    texts = result._pipeline.texts
+    texts = result._evaluator.texts
     training, validation = texts.for_distillation(result.plan, recipe.adapter)
     assert (len(training.tokens), len(validation.tokens)) == (16, 4)
     assert not any(common_runs(each, validation) for each in (training, texts.for_rounding(result.plan)))

@@ -9,9 +9,8 @@ from scipy.linalg import block_diag, hadamard
 import workbench as wb
 from tests import tiny
 from workbench.measure.statistics import difference
-from workbench.methods.hadamard import block_hadamard, flat_orthogonal
-from workbench.methods.spinquant import cayley
-from workbench.model.decoder import Decoder
+from workbench.methods.rotation.learning import cayley
+from workbench.stages.hadamard import block_hadamard, flat_orthogonal
 
 W4A4KV4 = wb.Recipe(weights=wb.Int(4, 32), activations=wb.Int(4), kv_cache=wb.Int(4))
 
@@ -32,7 +31,7 @@ def test_float_logits_are_those_of_transformers(family, widths, tmp_path):
         assert not rotated.weight("model.layers.1.self_attn.v_proj").allclose(
             oracle.model.layers[1].self_attn.v_proj.weight
         )
-        logits = Decoder(rotated)(tokens)
+        logits = rotated.network.whole()(tokens)
         torch.testing.assert_close(logits, oracle(tokens).logits, atol=2e-4, rtol=0)
 
 
@@ -41,13 +40,13 @@ def test_says_which_rotations_it_applied(study, tmp_path):
     assert "Rotations: R1 (learned), R2 (learned), R3 (online), R4 (online)." in str(study.add({"a": spin})[0])
     gemma = wb.Study(tiny.save(tiny.make_model("gemma3_text"), tmp_path))
     (notes,) = gemma.add({"a": wb.Recipe(rotation=wb.QuaRot())})[0].notes()
-    assert notes.startswith("Rotations: R2 (fixed), R4 (online). No R1: the norms after each branch")
+    assert notes.startswith("Rotations: R2 (fixed), R4 (online). No R1: rotating this model's residual")
 
 
 def test_a_tied_table_stays_tied(study):
     plain, rotated = study.add({"plain": "int4-rtn", "rotated": wb.PRESETS["int4-rtn"].replace(rotation="quarot")})
     model = rotated.module("prepare")
-    assert model.embed.embed_tokens.weight.equal(model.head.lm_head.weight)
+    assert model.embed.weight.equal(model.head.lm_head.weight)
     assert rotated.mb - plain.mb == pytest.approx(4 * 64 * 64 / 1e6)
 
 

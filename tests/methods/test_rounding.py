@@ -6,10 +6,10 @@ from torchao.quantization import Float8Tensor, IntxUnpackedToInt8Tensor, Mapping
 from torchao.quantization.quant_primitives import _choose_qparams_and_quantize_scale_only_hqq as torchao_hqq
 
 import workbench as wb
-from workbench.methods.codes import round_activations
-from workbench.methods.rounding import round_weight
-from workbench.methods.stages import FakeQuantizedLinear, torchao_tensor
-from workbench.targets.lowering.layers import packed_values, unpacked_values
+from workbench.formats.codes import round_activations
+from workbench.formats.rounding import round_weight
+from workbench.stages.quantized import FakeQuantizedLinear, torchao_tensor
+from workbench.targets.executorch.layers import packed_values, unpacked_values
 
 
 def normal(*shape, seed=0):

@@ -3,10 +3,10 @@ import torch
 import torch.nn.functional as F
 
 import workbench as wb
-from workbench.methods import speed
-from workbench.methods.layers import Linear
-from workbench.methods.rounding import round_weight
-from workbench.methods.stages import torchao_tensor
+from workbench.formats.rounding import round_weight
+from workbench.stages import speed
+from workbench.stages.layers import Linear
+from workbench.stages.quantized import torchao_tensor
 
 pytestmark = pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="torch has no oneDNN here")
 

@@ -10,11 +10,12 @@ from hypothesis import strategies as st
 
 import workbench as wb
 from tests import tiny
+from workbench.evaluate.inference import generate, likelihoods
+from workbench.formats.rounding import round_weight
 from workbench.measure.requests import Prompt, Request
-from workbench.methods.calibration import gram
-from workbench.methods.gptq import Solver
-from workbench.methods.rounding import round_weight
-from workbench.steps.inference import generate, likelihoods
+from workbench.methods.gptq.solver import Solver
+from workbench.targets.executorch.qnn.static import runnable_part
+from workbench.toolkit.inputs import gram
 
 BLOCKS = wb.Int(4, 32, two_level=True)
 
@@ -32,13 +33,15 @@ def test_two_level_scales_survive_executorchs_own_rounding_of_them(seed, method)
 
 @pytest.mark.parametrize("family", ["gemma3_text", "qwen2", "granite"])
 def test_sixteen_bits_keep_transformers_logits_with_any_cache(family, tmp_path, monkeypatch):
-    monkeypatch.setattr("workbench.methods.static._QUERIES_AT_ONCE", 7 if family == "gemma3_text" else 512)
+    monkeypatch.setattr(
+        "workbench.targets.executorch.qnn.static._QUERIES_AT_ONCE", 7 if family == "gemma3_text" else 512
+    )
     layers = {"num_hidden_layers": 2} | (
         {} if family == "granite" else {"layer_types": tiny.MIXED_LAYERS["layer_types"][:2]}
     )
     oracle = tiny.make_model(family, **layers)
     study = wb.Study(tiny.save(oracle, tmp_path))
-    (result,), tokens = study.add("16a8w"), torch.from_numpy(study._pipeline.texts.evaluation.tokens[:2, :24])
+    (result,), tokens = study.add("16a8w"), torch.from_numpy(study._evaluator.texts.evaluation.tokens[:2, :24])
     want, prepared, module = oracle(tokens).logits, result.module("prepare")(tokens), result.module()
     got = module(tokens)
     assert 0 < (got - prepared).norm() < 0.5 * (prepared - want).norm() < 0.05 * want.norm()
@@ -94,7 +97,7 @@ def test_recipes_that_cannot_be_static(study, fields, message):
 
 def test_a_converted_block_is_freed_once_later_ones_are_built(one_block):
     layers = wb.Study(one_block).add("16a8w")[0]._model.layers("convert")
-    first, _ = (weakref.ref(layers.part("model.layers.0").graph) for _ in range(2))
+    first, _ = (weakref.ref(runnable_part(layers, "model.layers.0").graph) for _ in range(2))
     gc.collect()
     assert first() is None
 

@@ -82,7 +82,7 @@ def test_any_config_gives_transformers_logits_and_phones_refuse_only_what_matter
 def test_a_config_cannot_choose_a_kernel_from_the_hub(copy):
     options = {"hidden_act": "relu", "attn_implementation": "owner/kernel", "_attn_implementation": "owner/kernel"}
     (config := copy / "config.json").write_text(json.dumps(json.loads(config.read_text()) | options))
-    assert wb.Study(copy)._pipeline.checkpoint.skeleton("cpu").model.config._attn_implementation == "sdpa"
+    assert wb.Study(copy)._evaluator.checkpoint.skeleton("cpu").model.config._attn_implementation == "sdpa"
 
 
 @pytest.mark.parametrize("kind", ["llama", "gpt2"])
@@ -133,7 +133,7 @@ def test_a_revision_a_subfolder_and_adapters_from_the_hubs_cache(llama, one_bloc
     code = (
         "import workbench as wb\n"
         "for name in ('owner/base', 'owner/base/runs/last@v2', 'owner/tuned'):\n"
-        "    each = wb.Study(name)._pipeline.checkpoint\n"
+        "    each = wb.Study(name)._evaluator.checkpoint\n"
         "    print(each.revision[0], len(each.architecture.blocks))"
     )
     settings = os.environ | {"HF_HUB_CACHE": str(tmp_path), "HF_HUB_OFFLINE": "1"}
@@ -165,7 +165,7 @@ def test_missing_folder_is_not_looked_up_on_the_hub(folder):
 def test_end_tokens_include_the_tokenizers_own(copy):
     (copy / "generation_config.json").write_text('{"eos_token_id": [7, 9]}')
     (copy / "config.json").write_text(json.dumps(json.loads((copy / "config.json").read_text()) | {"eos_token_id": 7}))
-    assert wb.Study(copy)._pipeline.checkpoint.special_tokens["eos_ids"] == [7, 9, 1]
+    assert wb.Study(copy)._evaluator.checkpoint.special_tokens["eos_ids"] == [7, 9, 1]
 
 
 def test_an_index_without_its_shards_names_is_named(copy):

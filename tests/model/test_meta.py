@@ -20,7 +20,7 @@ from scipy.linalg import hadamard
 
 import workbench as wb
 from tests import task_files, tiny
-from workbench.targets.kernels import load_kernels
+from workbench.targets.executorch.kernels import load_kernels
 
 MERGES = [b"th", b"he", b"the", b" the", b"in", b"er", b"an", b"on"]
 VOCABULARY = 256 + len(MERGES) + 256
@@ -108,7 +108,7 @@ def test_in_a_study_of_its_source_it_has_kl_and_exports(kind, tmp_path):
 def test_alone_it_has_perplexity_and_no_kl(tmp_path, llama):
     folder = write(tmp_path / "spin", "spinquant")
     study = wb.Study(folder, evaluation=SHORT).run({"spin": "released", "lora": write(tmp_path / "lora", "qlora")})
-    row, tokens = study["spin"].row(), torch.from_numpy(study._pipeline.texts.evaluation.tokens)
+    row, tokens = study["spin"].row(), torch.from_numpy(study._evaluator.texts.evaluation.tokens)
     logits = torch.cat([oracle(folder, "spinquant")(window[None]) for window in tokens])
     loss = torch.nn.functional.cross_entropy(logits[:, :-1].flatten(0, 1), tokens[:, 1:].flatten())
     assert (row["kl"], row["top1"], row["perplexity"]) == (None, None, pytest.approx(loss.exp().item(), rel=0.01))
@@ -129,7 +129,7 @@ def test_alone_it_has_perplexity_and_no_kl(tmp_path, llama):
 def test_tokenizers_agree_with_tiktoken_and_sentencepiece(tmp_path):
     folder, text = write(tmp_path / "Llama-3.2-1B-Instruct", "float"), "Then the other inn, 1234 é\n\n on it."
     tokenizer, theirs = (
-        wb.Study(folder)._pipeline.checkpoint.tokenizer,
+        wb.Study(folder)._evaluator.checkpoint.tokenizer,
         TiktokenTokenizer(str(folder / "tokenizer.model")),
     )
     assert tokenizer(text).input_ids == theirs.encode(text, bos=True, eos=False)
@@ -142,7 +142,7 @@ def test_tokenizers_agree_with_tiktoken_and_sentencepiece(tmp_path):
             sentence_iterator=iter(tiny.sentences(50)), model_writer=file, **options
         )
     theirs, text = sentencepiece.SentencePieceProcessor(str(folder / "tokenizer.model")), tiny.sentences(1)[0] + " Ω"
-    assert wb.Study(folder)._pipeline.checkpoint.tokenizer(text).input_ids == theirs.encode(text, add_bos=True)
+    assert wb.Study(folder)._evaluator.checkpoint.tokenizer(text).input_ids == theirs.encode(text, add_bos=True)
 
 
 class Payload:

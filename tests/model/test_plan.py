@@ -2,11 +2,13 @@ import pytest
 
 import workbench as wb
 from tests import tiny
-from workbench.model.plan import Plan
+from workbench.recipes.plan import Plan
 
 
 def test_group_that_does_not_divide_is_refused_with_those_that_do(study):
-    architecture = study.add("float")[0].plan.architecture.replace(width=576, mlp_width=1536, head_dim=144)
+    architecture = study.add("float")[0].plan.architecture
+    linears = {name: (64, 1536 if "down" in name else 576) for name in architecture.linears}
+    architecture = architecture.replace(linears=linears)
     with pytest.raises(wb.UserError, match=r"128 does not divide the 576 inputs.*32 or 64,"):
         Plan(wb.Recipe(weights=wb.Int(4, 128)), architecture)
 

@@ -11,10 +11,10 @@ import workbench as wb
 from tests import tiny
 from workbench.base.isolation import collector_paused
 from workbench.runtimes.host import HostProgram
-from workbench.targets.kernels import load_kernels
-from workbench.targets.lowering.layers import part_weights
-from workbench.targets.lowering.pieces import build_piece, example_inputs
-from workbench.targets.lowering.xnnpack import _graph_key
+from workbench.targets.executorch.kernels import load_kernels
+from workbench.targets.executorch.layers import part_weights
+from workbench.targets.executorch.xnnpack.pieces import build_piece, example_inputs
+from workbench.targets.executorch.xnnpack.write import _graph_key
 from workbench.targets.target import Lengths
 
 LENGTHS = Lengths(context=64, prefill=16)

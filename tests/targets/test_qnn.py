@@ -7,7 +7,7 @@ import torch
 import workbench as wb
 from tests import tiny
 from workbench.targets import find_target
-from workbench.targets.qnn import HTP_VERSIONS
+from workbench.targets.executorch.qnn import HTP_VERSIONS
 
 emulated = pytest.mark.skipif(bool(find_target("qnn").missing()), reason="needs the qnn extra")
 BLOCK64 = wb.PRESETS["16a4w-block64"]
@@ -21,7 +21,7 @@ def add(tmp_path, recipe, family="llama", **changes):
 
 def errors(result, export, length):
     """By position: the emulator's distance from convert, over convert's typical distance from float, or over 1."""
-    tokens = result._pipeline.texts.evaluation.tokens[:, :length]
+    tokens = result._evaluator.texts.evaluation.tokens[:, :length]
     got = np.concatenate(list(export._runtime.run("stream_logits", tokens)))
     want, exact = (result.module(stage)(torch.from_numpy(tokens)).flatten(0, 1) for stage in ("convert", "float"))
     return (torch.from_numpy(got) - want).norm(dim=1) / (want - exact).norm(dim=1).median().clamp(min=1)

@@ -16,8 +16,8 @@ from tokenizers import normalizers
 import workbench as wb
 from tests import tiny, tiny_tokenizers
 from workbench.targets import TARGETS
+from workbench.targets.executorch.tokenizer import for_the_runner
 from workbench.targets.text_check import SAMPLES
-from workbench.targets.tokenizer import for_the_runner
 
 PROMPTS = ["Once upon a time  42", "grün 한국어", "がんばって Привет", " مرحبا 👍"]
 RUNNER = """
@@ -241,7 +241,7 @@ def test_every_target_carries_the_end_tokens_added_tokens_and_named_templates(ta
         written = served.generate(torch.tensor([[5]]), max_new_tokens=4, sequence_bias=[[ends[1:], 1e4]])
         assert written.tolist() == [[5, ends[1]]]
     else:
-        from workbench.targets.kernels import load_program
+        from workbench.targets.executorch.kernels import load_program
 
         program = load_program(export.folder / "model.pte")
         assert list(program.load_method("get_eos_ids")([])) == ends

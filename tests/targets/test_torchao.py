@@ -12,9 +12,9 @@ from torchao.quantization import quantize_
 
 import workbench as wb
 from tests import tiny
-from workbench.methods.gpu import missing_kernel
-from workbench.recipes.recipe import Scheme
+from workbench.formats import Scheme
 from workbench.runtimes.pretrained import PretrainedProgram
+from workbench.stages.gpu import missing_kernel
 
 FLOAT_TABLES = {"embedding": None, "head": None}
 FUSED_ONLY = wb.QuaRot(use=("R1", "R2"))

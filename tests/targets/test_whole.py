@@ -11,10 +11,11 @@ import workbench as wb
 from tests import tiny
 from workbench.runtimes.launch import cannot_run
 from workbench.targets import TARGETS, find_target
-from workbench.targets.kernels import load_kernels
-from workbench.targets.lowering import coreml, mlx, vulkan
-from workbench.targets.lowering.job import Job
-from workbench.targets.lowering.whole import WeightOnlyLayers, WholeModel
+from workbench.targets.executorch import vulkan
+from workbench.targets.executorch.apple import coreml, mlx
+from workbench.targets.executorch.kernels import load_kernels
+from workbench.targets.executorch.whole import WeightOnlyLayers, WholeModel
+from workbench.targets.job import Job
 
 RECIPE = wb.PRESETS["int4-weight-only"].replace(rounding=wb.Nearest(), rotation=wb.QuaRot())
 PARTS = {
@@ -26,9 +27,9 @@ PARTS = {
 
 def whole(result, target):
     load_kernels()
-    mlx.load_backend(result._pipeline.store)
+    mlx.load_backend(result._evaluator.store)
     lengths = result.check(target)[1]
-    return WholeModel(Job(result._model.layers("convert"), lengths, {}, result._pipeline.store, ""), *PARTS[target])
+    return WholeModel(Job(result._model.layers("convert"), lengths, {}, result._evaluator.store, ""), *PARTS[target])
 
 
 @pytest.mark.parametrize("target", PARTS)

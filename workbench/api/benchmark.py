@@ -9,19 +9,19 @@ from itertools import product
 from pathlib import Path
 from typing import Any
 
-from workbench.analysis import regression
 from workbench.api.study import Recipes, Study, by_name, check_names
 from workbench.base.arguments import checked
 from workbench.base.errors import UserError, describe_failure, first_line
 from workbench.base.files import MAX_SETTINGS_MB, check_link, check_size, check_writable, replace_files, user_path
 from workbench.base.values import Row, to_json
+from workbench.checks import regression
 from workbench.data.text import BUILTIN, TextLike, as_text
 from workbench.display.bench import Bench
+from workbench.evaluate.provenance import versions
 from workbench.measure.statistics import by_window, summarize
 from workbench.recipes.recipe import RecipeLike
 from workbench.runtimes.adb import Connection, Phone
 from workbench.runtimes.launch import describe_host
-from workbench.steps.provenance import versions
 
 FORMAT = "quant-workbench bench 1"
 _WINDOWS, _SPEED_ATTEMPTS = 8, 3
@@ -107,7 +107,7 @@ class _Runner:
             self.phone
         )
         measured = export.profile(again=True).rows[0]
-        scores, windows = result.scores(export), study._pipeline.texts.evaluation
+        scores, windows = result.scores(export), study._evaluator.texts.evaluation
         row = measured | row | {name: measured[name] for name in ("context", "prefill")} | {"stage": "device"}
         row |= summarize(scores) | {"revision": export.manifest["revision"], "evaluation": str(windows)}
         row["by_window"] = " ".join(f"{each:.6g}" for each in by_window(scores.get("kl", scores["nll"])))

@@ -11,11 +11,10 @@ from workbench.base.errors import UserError
 from workbench.base.quiet import quiet_imports
 from workbench.base.store import Store
 from workbench.data.text import Text
-from workbench.methods.layers import FloatLayers
-from workbench.model.families import parse_config
+from workbench.evaluate.evaluator import Evaluator
+from workbench.model.configs import parse_config
 from workbench.runtimes.launch import cannot_run, describe_host
-from workbench.steps.pipeline import Pipeline
-from workbench.steps.scoring import hidden_states
+from workbench.stages.layers import FloatLayers
 from workbench.targets import TARGETS
 from workbench.targets.target import Target
 
@@ -31,7 +30,7 @@ def run_checks(model: str | None, store: Path | None) -> list[dict[str, Any]]:
         *((name, not target.missing(), target.missing() or _what_works(target)) for name, target in TARGETS.items()),
     ]
     if model:
-        error = _logit_error(Pipeline(model, Text(), Text(windows=2), Store(store), "cpu"))
+        error = _logit_error(Evaluator(model, Text(), Text(windows=2), Store(store), "cpu"))
         checks.append(("logits", error <= _TOLERANCE, f"differ from transformers' by {error:.1e} of the largest"))
     return [{"check": name, "ok": ok, "detail": detail} for name, ok, detail in checks]
 
@@ -42,12 +41,12 @@ def _what_works(target: Target) -> str:
 
 
 @torch.no_grad()
-def _logit_error(pipeline: Pipeline) -> float:
-    if pipeline.checkpoint.released:
-        raise UserError(f"{pipeline.checkpoint.name} has no float weights for transformers to run. Check its source.")
-    checkpoint, tokens = pipeline.checkpoint, pipeline.texts.evaluation.tokens[:1, :128]
+def _logit_error(evaluator: Evaluator) -> float:
+    if evaluator.checkpoint.released:
+        raise UserError(f"{evaluator.checkpoint.name} has no float weights for transformers to run. Check its source.")
+    checkpoint, tokens = evaluator.checkpoint, evaluator.texts.evaluation.tokens[:1, :128]
     layers = FloatLayers(checkpoint, "cpu")
-    ours = layers.network.head()(torch.from_numpy(hidden_states(layers, tokens, "Running")))
+    ours = layers.network.head()(layers.network.hidden(torch.from_numpy(tokens), "Running"))
     with quiet_imports():
         from workbench.model.skeleton import model_class
 

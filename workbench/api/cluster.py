@@ -14,8 +14,8 @@ from workbench.base.arguments import checked
 from workbench.base.errors import UserError, WorkbenchError, describe_failure, first_line
 from workbench.base.keys import version_of
 from workbench.base.progress import TEXT_ONLY, track
+from workbench.base.snapshots import SNAPSHOTS
 from workbench.base.store import Store
-from workbench.recipes.functions import SNAPSHOTS
 
 # The second keeps Ray's own servers on loopback, where it would otherwise listen on the machine's address.
 _PRIVATE = {

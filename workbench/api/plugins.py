@@ -5,8 +5,8 @@ from typing import Any, TypeVar
 from workbench.base.arguments import checked
 from workbench.base.errors import UserError
 from workbench.base.plugins import REGISTERED
-from workbench.recipes.formats import Codebook
-from workbench.recipes.options import BUILT_IN_METHODS
+from workbench.formats import Codebook
+from workbench.methods import METHODS
 from workbench.targets import TARGETS
 from workbench.targets.custom import Target
 
@@ -29,7 +29,7 @@ def register(thing: Thing) -> Thing:
             f"Cannot register {added!r}. The `thing` must be a wb.Codebook, a subclass of wb.Target, "
             "or a named function or class."
         )
-    elif name in (TARGETS if is_target else BUILT_IN_METHODS):
+    elif name in (TARGETS if is_target else ["none", *METHODS]):
         raise UserError(f"{name!r} is built in. Choose another name.")
     else:
         REGISTERED["targets" if is_target else "methods"][name] = added

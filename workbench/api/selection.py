@@ -144,7 +144,7 @@ class Selection:
         """The best and the runner-up. KL ranks the recipes that imitate the float model, whatever else is there."""
         plain, tuned = ([row for row in rows if row["fine_tuned"] == kind] for kind in (False, True))
         finalists = [*islice(filter(self._fits, ranked(plain)), 2)]
-        if finalists and self.candidates[0]._pipeline.texts.sources["evaluation"].source in (BUILTIN, *NAMED_SETS):
+        if finalists and self.candidates[0]._evaluator.texts.sources["evaluation"].source in (BUILTIN, *NAMED_SETS):
             why = "It is fine-tuned, so only evaluation text from its own task can show what it gained."
             self.left_out |= {row["recipe"]: why for row in tuned}
             return finalists

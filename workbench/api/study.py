@@ -26,13 +26,15 @@ from workbench.display.provenance import Provenance
 from workbench.display.serving import Serving
 from workbench.display.sweep import Sweep
 from workbench.display.views import Comparison
-from workbench.model.plan import Plan
+from workbench.evaluate.evaluator import Evaluator
+from workbench.evaluate.provenance import provenance
+from workbench.evaluate.tasks import score_tasks
+from workbench.quantize.builder import round_together
+from workbench.quantize.resources import estimate
+from workbench.quantize.saved import read_record
+from workbench.recipes.plan import Plan
 from workbench.recipes.recipe import Recipe, RecipeLike, as_recipe
 from workbench.runtimes.launch import cannot_time
-from workbench.steps.exam import take_all
-from workbench.steps.pipeline import Pipeline
-from workbench.steps.provenance import provenance
-from workbench.steps.saved import read_record
 from workbench.targets import find_target
 
 Recipes = Mapping[str, RecipeLike] | Iterable[str | Path | Recipe] | str | Path | Recipe
@@ -70,8 +72,8 @@ class Study(View):
         cluster: Ray | None = None,
     ) -> None:
         self._cluster = cluster
-        self._pipeline = Pipeline(model, as_text(calibration), as_text(evaluation), Store(store), device)
-        self.name = self._pipeline.checkpoint.label
+        self._evaluator = Evaluator(model, as_text(calibration), as_text(evaluation), Store(store), device)
+        self.name = self._evaluator.checkpoint.label
         self.results: dict[str, Result] = {}
         self.failures: dict[str, str] = {}  # why each recipe that has no result failed
         self._bases: dict[Recipe, int] = {}
@@ -89,10 +91,10 @@ class Study(View):
         added = []
         for name, recipe in by_name(recipes).items():
             try:
-                model = self._pipeline.builder(name, as_recipe(recipe))
+                model = self._evaluator.open(name, as_recipe(recipe))
             except UserError as error:
                 raise UserError(str(error) if name in str(error) else f"Recipe {name!r}: {error}") from None
-            added.append(Result(model, self._pipeline))
+            added.append(Result(model, self._evaluator))
         return added
 
     def load(self, folder: str | Path) -> Result:
@@ -109,7 +111,7 @@ class Study(View):
         for result in added:
             result._model.check_text()
         if not (self._cluster and self._cluster.address):
-            self._pipeline.check_resources([result._model for result in added])
+            self._evaluator.check_resources([result._model for result in added])
         for error in self._score(added):
             raise error
         return self
@@ -118,15 +120,15 @@ class Study(View):
         self._keep(results)
         errors: list[Exception] = []
         if self._cluster:
-            pending = [result for result in results if not self._pipeline.is_scored(result._model)]
+            pending = [result for result in results if not self._evaluator.is_scored(result._model)]
             for result, failure in zip(pending, self._farm_out([each.scores for each in pending]), strict=True):
                 if failure:
                     errors.append(failure)
                     self._fail(result.name, failure)
             return errors
         with suppress(Exception):  # whichever recipe is at fault fails again by itself, below
-            self._pipeline.check_resources([result._model for result in results])
-            self._pipeline.calibrate_together([result._model for result in results])
+            self._evaluator.check_resources([result._model for result in results])
+            round_together(self._evaluator.unfinished([result._model for result in results]))
         for result in results:
             try:
                 result.scores()
@@ -138,16 +140,16 @@ class Study(View):
     def _farm_out(self, jobs: list[Callable[[], object]]) -> list[Exception | None]:
         if not (self._cluster and jobs):
             return []
-        store, model, on_gpu = self._pipeline.store, self._pipeline.checkpoint.folder, self._pipeline.device != "cpu"
+        store, model, on_gpu = self._evaluator.store, self._evaluator.checkpoint.folder, self._evaluator.device != "cpu"
         return self._cluster.run(jobs, store, model, on_gpu, "Running on Ray")
 
     def estimate(self) -> Estimate:
         """The memory, disk and time that each recipe will take here. `add` the recipes first."""
-        from workbench.methods.speed import operations_per_second
+        from workbench.stages.speed import operations_per_second
 
-        rate, rows = operations_per_second(self._pipeline.device), []
+        rate, rows = operations_per_second(self._evaluator.device), []
         for result in self._all_results():
-            memory, disk, operations = self._pipeline.needs(result._model)
+            memory, disk, operations = estimate(result._model.work)
             rows.append(
                 {"recipe": result.name, "memory_gb": memory / 1e9, "disk_gb": disk / 1e9, "seconds": operations / rate}
             )
@@ -156,7 +158,7 @@ class Study(View):
     def serve_bench(self, **settings: Any) -> Serving:
         """Latency, throughput and serving, of the float model beside every recipe's checkpoint."""
         plan, results = ServingPlan(**settings), self._all_results()
-        if not any(result._model.draft.is_source for result in results) and not self._pipeline.checkpoint.released:
+        if not any(result._model.draft.is_source for result in results) and not self._evaluator.checkpoint.released:
             results = self._check({"float model" if "float" in self.results else "float": "float"}) + results
         for result in results:
             result.check("torchao")
@@ -169,14 +171,14 @@ class Study(View):
     def sweep(self, base: RecipeLike, fields: Mapping[str, Iterable[Any]], seeds: Iterable[int] | None = None) -> Sweep:
         """Run `base` with every combination of these fields' values, once for each seed. Failures become rows."""
         base, added = as_recipe(base), []
-        self._pipeline.texts.evaluation  # noqa: B018  # bad text is the study's mistake, and no recipe's
+        self._evaluator.texts.evaluation  # noqa: B018  # bad text is the study's mistake, and no recipe's
         number = self._bases.setdefault(base, len(self._bases) + 1)  # so that its names replace no other base's
         points = {point.name(number): point for point in grid(fields, seeds)}
         for name, point in points.items():
             try:
-                model = self._pipeline.builder(name, point.recipe(base))
+                model = self._evaluator.open(name, point.recipe(base))
                 model.check_text()
-                added.append(Result(model, self._pipeline))
+                added.append(Result(model, self._evaluator))
             except UserError as error:
                 self._fail(name, error)
         self._score(added)
@@ -203,20 +205,20 @@ class Study(View):
 
     def tasks(self, tasks: Tasks, *, limit: int | None = None, seed: int | None = None) -> Accuracy:
         """Score tasks on the float model and on every recipe's convert stage, on the same items."""
-        pipeline, models = self._pipeline, {name: result._model for name, result in self.results.items()}
-        if pipeline.checkpoint.released:
+        evaluator, models = self._evaluator, {name: result._model for name, result in self.results.items()}
+        if evaluator.checkpoint.released:
             self._all_results()
-        exams = pipeline.exams(as_tasks(tasks, limit, seed), list(models.values()))
-        engines = {(name, "convert"): pipeline.engine(model, "convert") for name, model in models.items()}
-        if not pipeline.checkpoint.released:
+        scorers = evaluator.read_tasks(as_tasks(tasks, limit, seed), list(models.values()))
+        engines = {(name, "convert"): evaluator.stage(model, "convert") for name, model in models.items()}
+        if not evaluator.checkpoint.released:
             name = next((name for name, model in models.items() if model.draft.is_source), None)
             label = name or ("float model" if "float" in models else "float")
-            engines = {(label, "float"): pipeline.engine(None, "float")} | engines
+            engines = {(label, "float"): evaluator.stage(None, "float")} | engines
             engines.pop((str(name), "convert"), None)
         # What the workers answer is in the store, and a failure of theirs shows again here.
-        self._farm_out([partial(take_all, exams, engine) for engine in engines.values()])
+        self._farm_out([partial(score_tasks, scorers, engine) for engine in engines.values()])
         entries = [
-            Entry(name, {"recipe": name, "stage": stage}, take_all(exams, engine))
+            Entry(name, {"recipe": name, "stage": stage}, score_tasks(scorers, engine))
             for (name, stage), engine in engines.items()
         ]
         return Accuracy(*tabulate(entries, in_sequence=False), "recipe", [])
@@ -253,7 +255,7 @@ class Study(View):
 
     def provenance(self) -> Provenance:
         """The model's revision, data hashes, seeds, versions and hardware."""
-        return Provenance(provenance(self._pipeline, {name: result._model for name, result in self.results.items()}))
+        return Provenance(provenance(self._evaluator, {name: result._model for name, result in self.results.items()}))
 
     def _all_results(self) -> list[Result]:
         if not self.results:
@@ -261,9 +263,9 @@ class Study(View):
         return list(self.results.values())
 
     def blocks(self) -> list[Block]:
-        pipeline, checkpoint = self._pipeline, self._pipeline.checkpoint
+        evaluator, checkpoint = self._evaluator, self._evaluator.checkpoint
         plan, architecture = Plan(Recipe(), checkpoint.architecture), checkpoint.architecture
-        texts = pipeline.texts
+        texts = evaluator.texts
         seen = dict.fromkeys(filter(None, (result._model.calibrated_on()[0] for result in self.results.values())))
         facts = {
             "Model": checkpoint.label + (f", revision {checkpoint.revision[:12]}" if checkpoint.revision else ""),

@@ -15,6 +15,7 @@ from workbench.data.text import BUILTIN, NAMED_SETS, Text
 from workbench.recipes.recipe import PRESETS, Recipe, RecipeLike, as_recipe, within
 from workbench.runtimes.launch import cannot_time
 from workbench.targets import find_target
+from workbench.targets.exporting import shipped_tokenizer
 from workbench.targets.folder import check_destination
 
 
@@ -100,7 +101,7 @@ class StudyFile(Value):
             self.model, calibration=self.calibration, evaluation=self.evaluation, store=store, device=self.device
         )
         results = study.add(self.recipes)
-        study._pipeline.exams(tasks, [result._model for result in results])
+        study._evaluator.read_tasks(tasks, [result._model for result in results])
         selection = Selection(results, export.target, export.max_mb, **export.options) if export else Selection(results)
         selection.check_some_could_fit()
         if export:
@@ -110,7 +111,7 @@ class StudyFile(Value):
                 raise UserError(f"{missing}. Or remove the study's [export] table.")
             if export.out:
                 check_destination(Path(export.out), first._model.store)
-            study._pipeline.tokenizer_for(first._model, backend)
+            shipped_tokenizer(first._model, backend)
         return study
 
     @property

@@ -1,11 +1,9 @@
-"""A researcher's own function, as a value that a recipe can hold and the store can key."""
+"""A user's function as it is now: a copy that can run later, and a fingerprint that the store can key."""
 
 import dis
 import functools
 import hashlib
-import inspect
 import io
-import json
 import pickle
 import sys
 import sysconfig
@@ -15,89 +13,38 @@ from importlib import metadata
 from importlib.util import find_spec
 from pathlib import Path
 from types import CodeType, FunctionType, ModuleType
-from typing import Any, Literal
+from typing import Any
 
 import cloudpickle
 
-from workbench.base import plugins
 from workbench.base.errors import UserError, first_line
-from workbench.base.values import Seed, Value
 
-OFFERED = {"rounding": ("scales", "format", "name", "hessian"), "transform": ("name",)}  # as parameters
 _CACHED: Any = type(functools.cache(print))
 _CAPTURING = threading.RLock()  # cloudpickle has one list, for all threads, of the modules that it copies
 SNAPSHOTS: dict[str, bytes] = {}  # by fingerprint. They stay in memory: no file ever holds code.
 
 
-class Function(Value):
-    """A function as it is now, with the variables and helpers that it uses. Later changes to them do not reach it.
-
-    `asks_for` are its parameters after the first. `seed` starts the random numbers of torch, numpy and Python.
-    """
-
-    method: Literal["function"] = "function"
-    name: str
-    fingerprint: str
-    asks_for: tuple[str, ...] = ()
-    seed: Seed = 0
-    plugin_settings: str | None = None  # as JSON, if it is a registered method, which can then be made again
-
-    def __init__(self, function: Callable[..., Any] | None = None, /, **fields: Any) -> None:
-        with _CAPTURING:
-            captured = {} if function is None else _capture(function)
-        super().__init__(**captured | fields)
-
-    @classmethod
-    def of_plugin(cls, name: str, settings: dict[str, Any]) -> "Function":
-        """A class takes the settings when it is created, and a function by keyword."""
-        added = plugins.find("methods", name)
-        try:
-            function = added(**settings) if isinstance(added, type) else functools.partial(added, **settings)
-            inspect.signature(function)
-            return cls(function, name=name, plugin_settings=json.dumps(settings, sort_keys=True))
-        except (TypeError, ValueError) as error:
-            raise UserError(f"The method {name!r} cannot take the settings {settings}: {first_line(error)}.") from None
-
-    @property
-    def snapshot(self) -> bytes | None:
-        """None for one that was read from a file, until the same function is wrapped in this process."""
-        if self.fingerprint not in SNAPSHOTS and self.plugin_settings and plugins.find("methods", self.name):
-            Function.of_plugin(self.name, json.loads(self.plugin_settings))
-        return SNAPSHOTS.get(self.fingerprint)
-
-
-def _capture(function: Callable[..., Any]) -> dict[str, Any]:
+def take_snapshot(function: Callable[..., Any]) -> tuple[str, str]:
+    """Its name, and the fingerprint under which `SNAPSHOTS` now holds it."""
     name = getattr(function, "__name__", type(function).__name__)
-    before = cloudpickle.list_registry_pickle_by_value()
-    try:
-        _, *others = inspect.signature(function).parameters.values()
-        _Copier(snapshot := io.BytesIO()).dump(function)
-        fingerprinter = _Fingerprinter(content := io.BytesIO())
-        fingerprinter.dump(function)
-        fingerprinter.dump(sorted(fingerprinter.libraries))
-    except (pickle.PicklingError, TypeError, ValueError, RuntimeError) as error:
-        raise UserError(
-            f"Cannot use {name} ({first_line(error)}). Give a function of the weight that uses only plain values, "
-            "tensors and other functions."
-        ) from None
-    finally:
-        for module in cloudpickle.list_registry_pickle_by_value() - before:
-            cloudpickle.unregister_pickle_by_value(sys.modules[module])
+    with _CAPTURING:
+        before = cloudpickle.list_registry_pickle_by_value()
+        try:
+            _Copier(snapshot := io.BytesIO()).dump(function)
+            fingerprinter = _Fingerprinter(content := io.BytesIO())
+            fingerprinter.dump(function)
+            fingerprinter.dump(sorted(fingerprinter.libraries))
+        except (pickle.PicklingError, TypeError, ValueError, RuntimeError) as error:
+            raise UserError(
+                f"Cannot use {name} ({first_line(error)}). Give a function that uses only plain values, "
+                "tensors and other functions."
+            ) from None
+        finally:
+            for module in cloudpickle.list_registry_pickle_by_value() - before:
+                cloudpickle.unregister_pickle_by_value(sys.modules[module])
     fingerprint = hashlib.sha256(content.getvalue()).hexdigest()[:32]
     SNAPSHOTS[fingerprint] = snapshot.getvalue()
-    return {
-        "name": name,
-        "fingerprint": fingerprint,
-        "asks_for": tuple(each.name for each in others if _is_asked(each)),
-    }
-
-
-def _is_asked(parameter: inspect.Parameter) -> bool:
-    """A default stands, unless it is only a blank for something that we offer."""
-    default = parameter.default
-    if default is parameter.empty:
-        return parameter.kind not in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
-    return parameter.name in OFFERED["rounding"] and isinstance(default, str | None) and not default
+    return name, fingerprint
 
 
 def is_installed(file: str) -> bool:

@@ -5,7 +5,7 @@ import tomllib
 from pathlib import Path
 from typing import Annotated, Any, Self
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
 from workbench.base.arguments import checked, checking
 from workbench.base.errors import UserError, first_line, unknown
@@ -13,6 +13,9 @@ from workbench.base.files import MAX_SETTINGS_MB, check_size
 
 Row = dict[str, Any]
 Seed = Annotated[int, Field(ge=0, lt=2**32)]
+Location = Annotated[
+    str, Field(min_length=1), BeforeValidator(lambda value: str(value) if isinstance(value, Path) else value)
+]
 
 
 @checked

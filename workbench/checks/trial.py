@@ -5,26 +5,33 @@ from typing import Any
 
 import numpy as np
 
+from workbench.base.errors import UserError
 from workbench.base.keys import digest, version_of
 from workbench.base.progress import track
 from workbench.display.trial import Trial
+from workbench.quantize.model import Quantized
 from workbench.runtimes.launch import DECODED_AT_THE_END, Emulator, emulator_seconds
-from workbench.steps.builder import Builder
-from workbench.steps.pipeline import Pipeline
+from workbench.targets.executorch.qnn import QNN
+from workbench.targets.exporting import write_export
 from workbench.targets.folder import PROGRAM
-from workbench.targets.qnn import QNN
-from workbench.targets.target import Lengths
+from workbench.targets.target import Lengths, Target
 
 
-def try_first_shard(pipeline: Pipeline, model: Builder, target: QNN, lengths: Lengths) -> Trial:
-    emulator = Emulator(pipeline.export(model, target, lengths, True), pipeline.store)
+def try_first_shard(model: Quantized, target: Target, lengths: Lengths) -> Trial:
+    assert isinstance(target, QNN)
+    if missing := target.missing():
+        raise UserError(missing)
+    model.check_text()
+    emulator = Emulator(write_export(model, target, lengths, True), model.store)
     plan, manifest, parts = model.plan, emulator.manifest, target.split(model.plan)[0]
-    tokens = pipeline.texts.evaluation.tokens[:1, : lengths.prefill + DECODED_AT_THE_END]
+    tokens = model.work.texts.evaluation.tokens[:1, : lengths.prefill + DECODED_AT_THE_END]
 
     def compute() -> dict[str, float]:
         import time
 
         import torch
+
+        from workbench.targets.executorch.qnn.static import runnable_part
 
         description = (
             f"{model.name}: running the first shard{emulator.expected_time([lengths.prefill], DECODED_AT_THE_END)}"
@@ -35,11 +42,11 @@ def try_first_shard(pipeline: Pipeline, model: Builder, target: QNN, lengths: Le
         seconds, wanted, layers = time.perf_counter() - began, torch.from_numpy(tokens), model.layers("convert", "cpu")
         with torch.no_grad():
             for part in track(parts, f"{model.name}: running convert", "block"):
-                wanted = layers.part(part)(wanted)
+                wanted = runnable_part(layers, part)(wanted)
         errors = np.linalg.norm(got - wanted[0].numpy(), axis=1) / np.linalg.norm(wanted[0], axis=1)
         return {"median_error": float(np.median(errors)), "worst_error": float(errors.max()), "emulator_s": seconds}
 
-    found = pipeline.store.json("trials", digest(emulator.key, tokens.tolist(), version_of(".steps.trial")), compute)
+    found = model.store.json("trials", digest(emulator.key, tokens.tolist(), version_of(".checks.trial")), compute)
     growth, whole = target.weights_mb(plan) / target.weights_mb(plan, parts), target.multiplies(plan)
     predicted = emulator_seconds(manifest, [lengths.prefill], DECODED_AT_THE_END)
     parity = emulator_seconds(

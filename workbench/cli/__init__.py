@@ -64,7 +64,7 @@ def compare(
     """Rank recipes by quality and size."""
     recipes, tasks = read_recipes(recipe, max_mb), read_tasks(task, limit, seed)
     study = open_study(model, recipes, calibration, evaluation, store, windows, device=device)
-    study._pipeline.exams(tasks, [result._model for result in study.add(recipes)])
+    study._evaluator.read_tasks(tasks, [result._model for result in study.add(recipes)])
     show_with_tasks(study.run(recipes).compare(), study.tasks(tasks) if tasks else None, as_json)
 
 
@@ -100,7 +100,7 @@ def parity(
     options: dict[str, Any] = {"context": context, "prefill": prefill, "soc": soc}
     study = open_study(model, recipes, calibration, evaluation, store, windows, target, device=device)
     (result,) = study.add(recipes)
-    study._pipeline.exams(tasks, [result._model])
+    study._evaluator.read_tasks(tasks, [result._model])
     files = Export(export, store=store) if export else None
     if phone and not files:
         files, options = result.export(target, **options), {}

@@ -9,9 +9,8 @@ from pydantic import Field
 
 from workbench.base.errors import UserError, unknown
 from workbench.base.files import MAX_DATA_MB, check_size, user_path
-from workbench.base.values import Seed, Value
+from workbench.base.values import Location, Seed, Value
 from workbench.data.text import Text
-from workbench.recipes.options import Location
 
 HARNESS = "lm-eval:"
 

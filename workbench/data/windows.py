@@ -3,6 +3,7 @@
 import random
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, Literal
 
 import numpy as np
@@ -32,7 +33,7 @@ class Windows:
     tokens: np.ndarray  # [N, T]
     origin: tuple[Text, Role, Share] | None = None  # the text that they were cut from
 
-    @property
+    @cached_property
     def key(self) -> str:
         return digest(self.tokens.tolist())
 

@@ -1,9 +1,9 @@
-"""One way to ask any stage for likelihoods and text. Answers are stored in rounds, so an interrupted task resumes."""
+"""One way to ask any stage for scores, likelihoods and text. Answers are stored in rounds, so a task resumes."""
 
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
@@ -13,14 +13,17 @@ import numpy as np
 
 from workbench.base.errors import UserError
 from workbench.base.keys import digest, version_of
-from workbench.base.progress import track
+from workbench.base.progress import progress_bar, track
 from workbench.base.store import Arrays, Store
+from workbench.data.windows import Windows
 from workbench.measure.requests import Prompt, Request
 from workbench.model.checkpoint import Checkpoint
-from workbench.runtimes.launch import Runtime
+from workbench.runtimes.launch import DECODED_AT_THE_END, Runtime
 
 if TYPE_CHECKING:
-    from workbench.methods.layers import FloatLayers
+    from torch import Tensor
+
+    from workbench.stages.layers import FloatLayers
 
 _PROMPTS_PER_ROUND = 64
 _HIDDEN_VALUES_PER_ROUND, _PROGRAM_TOKENS_PER_ROUND = 2**26, 2**15
@@ -41,13 +44,33 @@ class Engine(ABC):
     def _tokens_per_round(self) -> int: ...
 
     @abstractmethod
+    def _logits(self, windows: Windows) -> Generator[Tensor, None, None]:
+        """[n, V] at a time, for every token in order."""
+
+    @abstractmethod
     def _likelihoods(self, requests: list[Request]) -> Arrays: ...
 
     @abstractmethod
     def _generate(self, prompts: list[Prompt]) -> list[list[int]]: ...
 
     def _key(self, *parts: object) -> str:
-        return digest(self.key, version_of(".steps.engines", ".steps.inference", ".measure"), parts)
+        return digest(self.key, version_of(".evaluate.engines", ".evaluate.inference", ".measure"), parts)
+
+    def has_scores(self, windows: Windows, reference: StageEngine | None) -> bool:
+        return self.store.has("scores", self._key(windows.key, reference and reference.key))
+
+    def scores(self, windows: Windows, reference: StageEngine | None) -> Arrays:
+        """Per-token KL from the reference, negative log-likelihood and top-1 agreement, each [windows, tokens]."""
+
+        def compute() -> Arrays:
+            from workbench.measure.metrics import score_windows
+
+            wanted = reference.as_reference(windows) if reference else None
+            # Closing ends a child process at once, even while a notebook holds on to an interrupt's traceback.
+            with closing(self._logits(windows)) as logits:
+                return score_windows(logits, wanted, windows.tokens)
+
+        return self.store.arrays("scores", self._key(windows.key, reference and reference.key), compute)
 
     def likelihoods(self, requests: list[Request]) -> Arrays:
         """Each continuation's "logprob", and 1 in "greedy" where the stage would have written it."""
@@ -103,13 +126,38 @@ class StageEngine(Engine):
     def _tokens_per_round(self) -> int:
         return _HIDDEN_VALUES_PER_ROUND // self.checkpoint.architecture.width
 
+    def _hidden(self, windows: Windows, keep: bool) -> np.ndarray:
+        """What the head reads, [N, T, D]. Keeping this in place of logits is what keeps scoring small."""
+        from workbench.evaluate.inference import hidden_states
+
+        def compute() -> Arrays:
+            return {"hidden": hidden_states(self.layers(), windows.tokens, f"{self.name}: running")}
+
+        key = self._key(windows.key)
+        is_kept = keep or self.store.has("references", key)
+        return (self.store.arrays("references", key, compute) if is_kept else compute())["hidden"]
+
+    def as_reference(self, windows: Windows) -> Callable[[int, int], Tensor]:
+        """Its logits for a run of the windows' tokens."""
+        from workbench.evaluate.inference import logits_of
+
+        return logits_of(self.layers, self._hidden(windows, keep=True))
+
+    def _logits(self, windows: Windows) -> Generator[Tensor, None, None]:
+        from workbench.evaluate.inference import LOGITS_AT_ONCE, logits_of
+
+        logits = logits_of(self.layers, self._hidden(windows, keep=False))
+        size = LOGITS_AT_ONCE // self.checkpoint.architecture.vocabulary
+        for start in track(range(0, windows.tokens.size, size), f"{self.name}: scoring", "batch"):
+            yield logits(start, start + size)
+
     def _likelihoods(self, requests: list[Request]) -> Arrays:
-        from workbench.steps.inference import likelihoods
+        from workbench.evaluate.inference import likelihoods
 
         return likelihoods(self.layers(), requests, f"{self.name}: answering")
 
     def _generate(self, prompts: list[Prompt]) -> list[list[int]]:
-        from workbench.steps.inference import generate
+        from workbench.evaluate.inference import generate
 
         return generate(self.layers(), prompts, self.checkpoint.tokenizer.decode, f"{self.name}: writing")
 
@@ -121,6 +169,19 @@ class ProgramEngine(Engine):
     @property
     def _tokens_per_round(self) -> int:
         return _PROGRAM_TOKENS_PER_ROUND
+
+    def _logits(self, windows: Windows) -> Generator[Tensor, None, None]:
+        import torch
+
+        tokens = windows.tokens
+        wait = self.runtime.expected_time([*map(len, tokens)], DECODED_AT_THE_END * len(tokens))
+        with (
+            closing(self.runtime.run("stream_logits", tokens)) as chunks,
+            progress_bar(f"{self.name}: scoring{wait}", "token", tokens.size) as bar,
+        ):
+            for chunk in chunks:
+                yield torch.from_numpy(chunk)
+                bar.update(len(chunk))
 
     def _likelihoods(self, requests: list[Request]) -> Arrays:
         fed = [*{tuple(each.context) for each in requests}, *(each.continuation[:-1] for each in requests)]

@@ -19,11 +19,11 @@ from workbench.base.values import Row
 from workbench.data.sources import silence
 from workbench.data.tasks import Task
 from workbench.data.templates import render_chat
+from workbench.evaluate.engines import Engine
+from workbench.evaluate.tasks import rolling, start_token
 from workbench.measure.outcomes import Outcome
 from workbench.measure.requests import Prompt, Request
 from workbench.measure.statistics import Interval
-from workbench.steps.engines import Engine
-from workbench.steps.exam import rolling, start_token
 
 try:
     from lm_eval import evaluate
@@ -101,7 +101,7 @@ class StageLM(TemplateLM):  # type: ignore[misc]
         return Prompt(self.tok_encode(text), limit, ends, tuple(filter(None, stops)), **sampling)
 
 
-class HarnessExam:
+class HarnessTask:
     def __init__(self, task: Task) -> None:
         name, file = task.parts()
         self.task, self.source = task, f"lm-eval's {file.name if file else name}"
@@ -131,7 +131,7 @@ class HarnessExam:
                 raise UserError(f"{self.source} is defined to take no worked examples. Leave out `shots`.")
             each.set_config("num_fewshot", (own or 0) if task.shots is None else task.shots)
 
-    def take(self, engine: Engine) -> list[Outcome]:
+    def score(self, engine: Engine) -> list[Outcome]:
         tasks, model = self.loaded["tasks"], StageLM(engine, self.task.seed)
         for each in tasks.values():
             each.set_fewshot_seed(self.task.seed)  # every stage sees the same worked examples

@@ -1,25 +1,37 @@
-"""Likelihoods and generation on the PyTorch stages."""
+"""Logits, likelihoods and generation on the PyTorch stages."""
 
 from collections.abc import Callable, Iterator
-from typing import Any
+from functools import cache
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from workbench.base.progress import progress_bar, track
 from workbench.base.store import Arrays
 from workbench.measure.metrics import score_targets
-from workbench.measure.requests import Prompt, Request, Writing, shared_length
-from workbench.methods.layers import FloatLayers
-from workbench.model.network import Tree
-from workbench.steps.scoring import LOGITS_AT_ONCE
+from workbench.measure.requests import Prompt, Request, shared_length, write
+from workbench.model.protocols import Tree
+from workbench.stages.layers import FloatLayers
 
-_BATCH_TOKENS = 1024
+LOGITS_AT_ONCE = 2**25
 _SMALL_TREE, _MOST_BRANCH_TOKENS = 96, 2048
-_PROMPTS_AT_ONCE = 16
+_BATCH_TOKENS = 4096  # of prompts that are continued together, with their padding
 
 
-def _grow(requests: list[Request], largest: float) -> Iterator[Tree]:
+@torch.no_grad()
+def hidden_states(layers: FloatLayers, tokens: np.ndarray, description: str) -> np.ndarray:
+    return layers.runnable.hidden(torch.from_numpy(tokens).to(layers.device), description).cpu().numpy()
+
+
+def logits_of(layers: Callable[[], FloatLayers], hidden: np.ndarray) -> Callable[[int, int], Tensor]:
+    """For a run of the tokens of `hidden` [N, T, D]. The head is large, so it is built when first needed."""
+    rows, built = torch.from_numpy(hidden).flatten(0, 1), cache(layers)
+    head = cache(lambda: built().runnable.head())
+    return torch.no_grad()(lambda start, stop: head()(rows[start:stop].to(built().device)))
+
+
+def _grow(requests: list[Request], largest: float, long_from: int | None) -> Iterator[Tree]:
     """Attention costs the square of a tree's size, so a new one starts where little would be shared."""
     tree = Tree()
     for request in requests:
@@ -27,6 +39,8 @@ def _grow(requests: list[Request], largest: float) -> Iterator[Tree]:
         shared = shared_length([tree.tokens[node] for node in tree.path], inputs)
         branches = tree.has_branches or shared not in (len(tree.path), len(inputs))
         is_inexact = branches and len(tree.tokens) + len(inputs) - shared > largest
+        if long_from and tree.tokens and (len(tree.path) > long_from) != (len(inputs) > long_from):
+            is_inexact = True  # a longer text changes the rotary frequencies of its first tokens too
         if is_inexact or len(tree.tokens) > min(max(_SMALL_TREE, 24 * shared), shared + _MOST_BRANCH_TOKENS):
             yield tree
             tree, shared = Tree(), 0
@@ -37,8 +51,9 @@ def _grow(requests: list[Request], largest: float) -> Iterator[Tree]:
 @torch.no_grad()
 def likelihoods(layers: FloatLayers, requests: list[Request], description: str) -> Arrays:
     """Each continuation's "logprob", and whether it is the "greedy" one. Neighbouring requests share their work."""
-    network = layers.network
-    hidden = network.hidden_of_trees(list(_grow(requests, network.largest_tree)), description)
+    network = layers.runnable
+    trees = _grow(requests, network.largest_tree, layers.architecture.long_from)
+    hidden = network.hidden_of_trees(list(trees), description)
     head, size = network.head(), LOGITS_AT_ONCE // layers.architecture.vocabulary
     targets = torch.tensor([token for request in requests for token in request.continuation], device=layers.device)
     slices = list(zip(hidden.split(size), targets.split(size), strict=True))
@@ -52,22 +67,15 @@ def likelihoods(layers: FloatLayers, requests: list[Request], description: str) 
 def generate(
     layers: FloatLayers, prompts: list[Prompt], decode: Callable[[list[int]], str], description: str
 ) -> list[list[int]]:
-    """The new tokens for each prompt. Several are written at once."""
-    model, writings = layers.network.whole(), [Writing(prompt, decode) for prompt in prompts]
-    waiting = writings[::-1]
-    active: dict[Writing, Any] = {}  # with their caches
-
+    """The new tokens for each prompt. Those of like length are continued together."""
+    model, written = layers.runnable.whole(), [list[int]() for _ in prompts]
+    waiting = sorted(enumerate(prompts), key=lambda each: -len(each[1].tokens))
     with progress_bar(description, "token", sum(prompt.limit for prompt in prompts)) as bar:
-        while waiting or active:
-            room = _BATCH_TOKENS
-            while waiting and len(active) < _PROMPTS_AT_ONCE and room > 0:
-                prompt = waiting[-1].prompt
-                active[waiting.pop()] = model.new_cache(len(prompt.tokens) + prompt.limit)
-                room -= len(prompt.tokens)
-            unread = [each.tokens[-1:] or each.prompt.tokens for each in active]
-            for writing, logits in zip(list(active), model.step(unread, [*active.values()]), strict=True):
-                written = len(writing.tokens)
-                if not writing.step(logits):
-                    del active[writing]
-                bar.update(1 if writing in active else writing.prompt.limit - written)
-    return [writing.tokens for writing in writings]
+        while waiting:
+            size = max(1, min(model.texts_at_once, _BATCH_TOKENS // len(waiting[0][1].tokens)))
+            batch, waiting = dict(waiting[:size]), waiting[size:]
+            for number, token in write(model.reader(), batch, decode):
+                written[number].append(token)
+                bar.update()
+            bar.update(sum(prompt.limit - len(written[number]) for number, prompt in batch.items()))
+    return written

@@ -8,9 +8,9 @@ from importlib.util import find_spec
 from typing import Any
 
 from workbench.base import __version__
+from workbench.evaluate.evaluator import Evaluator
+from workbench.quantize.model import Quantized
 from workbench.runtimes.launch import describe_host
-from workbench.steps.builder import Builder
-from workbench.steps.pipeline import Pipeline
 
 _LIBRARIES = ("torch", "torchao", "executorch", "transformers", "tokenizers", "datasets", "numpy", "scipy", "lm_eval")
 
@@ -20,19 +20,19 @@ def versions(*libraries: str) -> dict[str, str | None]:
     return {"workbench": __version__, **found}
 
 
-def provenance(pipeline: Pipeline, models: Mapping[str, Builder]) -> dict[str, Any]:
+def provenance(evaluator: Evaluator, models: Mapping[str, Quantized]) -> dict[str, Any]:
     """It holds no paths, since reports travel."""
-    checkpoint, texts = pipeline.checkpoint, pipeline.texts
-    pipeline.store.check_inputs()
+    checkpoint, texts = evaluator.checkpoint, evaluator.texts
+    evaluator.store.check_inputs()
     data = {}
     for role, text in texts.sources.items():
         file = text.file(role)
-        data[role] = {"name": text.name(role), "sha256": file and pipeline.store.file_hash(file), "seed": text.seed}
+        data[role] = {"name": text.name(role), "sha256": file and evaluator.store.file_hash(file), "seed": text.seed}
     data["evaluation"]["tokens_hash"] = texts.evaluation.key
-    hardware = {"host": describe_host(), "cores": os.cpu_count(), "device": pipeline.device}
+    hardware = {"host": describe_host(), "cores": os.cpu_count(), "device": evaluator.device}
     hardware["OMP_NUM_THREADS"] = os.environ.get("OMP_NUM_THREADS")  # the order of float sums follows it
-    if pipeline.device != "cpu":
-        hardware["accelerator"] = describe_host(pipeline.device) if "cuda" in pipeline.device else None
+    if evaluator.device != "cpu":
+        hardware["accelerator"] = describe_host(evaluator.device) if "cuda" in evaluator.device else None
     return {
         "model": {"name": checkpoint.label, "revision": checkpoint.revision, "weights_hash": checkpoint.weights_key}
         | {"tokenizer_hash": checkpoint.tokenizer_key},

@@ -1,4 +1,4 @@
-"""A task, read and tokenized once, for any number of stages to take."""
+"""A task, read and tokenized once, to be scored on any number of stages."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -12,33 +12,33 @@ from workbench.base.store import Store
 from workbench.data.questions import read_questions
 from workbench.data.tasks import NAMED_TASKS, Task
 from workbench.data.windows import opening_tokens
+from workbench.evaluate.engines import Engine
 from workbench.measure.outcomes import Outcome
 from workbench.measure.requests import Request
 from workbench.model.checkpoint import Checkpoint
-from workbench.steps.engines import Engine
 
 _SHOWN_CHARACTERS = 80  # of a document
 
 
-class Examiner(Protocol):
-    def take(self, engine: Engine) -> list[Outcome]: ...
+class TaskScorer(Protocol):
+    def score(self, engine: Engine) -> list[Outcome]: ...
 
 
-class Exam:
+class ChoiceTask:
     def __init__(self, task: Task, checkpoint: Checkpoint, store: Store) -> None:
         name, file = task.parts()
         source = (file.suffix.lower(), store.file_hash(file)) if file else None
-        code = version_of(".data", ".steps.exam", "transformers", "tokenizers", "datasets")
+        code = version_of(".data", ".evaluate.tasks", "transformers", "tokenizers", "datasets")
         key = digest(name, source, task.limit, task.seed, checkpoint.tokenizer_key, code)
-        self.paper = store.json("questions", key, lambda: _prepare(task, checkpoint))
-        self.name = name or (file.stem if file and self.paper["layout"] == "own" else self.paper["layout"])
+        self.questions = store.json("questions", key, lambda: _prepare(task, checkpoint))
+        self.name = name or (file.stem if file and self.questions["layout"] == "own" else self.questions["layout"])
         where = file.name if file else NAMED_TASKS[self.name].hub.name("evaluation")
-        where += f" ({'; '.join(notes)})" if (notes := self.paper["notes"]) else ""
-        self.facts = {"source": where, "seed": task.seed, "items_hash": digest(self.paper["items"])}
+        where += f" ({'; '.join(notes)})" if (notes := self.questions["notes"]) else ""
+        self.facts = {"source": where, "seed": task.seed, "items_hash": digest(self.questions["items"])}
 
-    def take(self, engine: Engine) -> list[Outcome]:
+    def score(self, engine: Engine) -> list[Outcome]:
         """The first outcome is the task's usual headline."""
-        items, layout = self.paper["items"], self.paper["layout"]
+        items, layout = self.questions["items"], self.questions["layout"]
         if layout == "wikitext":
             asked = [list(rolling(item["opening"][0], item["endings"][0], engine.context)) for item in items]
         else:
@@ -56,7 +56,7 @@ class Exam:
                 | {"answer": answer, "loglikelihoods": each.tolist()}
                 for item, answer, each in zip(items, answers, logprobs, strict=True)
             ]
-            scores, available = np.array(values, float), self.paper["available"]
+            scores, available = np.array(values, float), self.questions["available"]
             return Outcome(self.name, metric, kind, scores, described, available, kind == "share", facts=facts, **more)
 
         nats, blank = [-each.sum() for each in logprobs], [""] * len(items)
@@ -117,10 +117,10 @@ def _prepare(task: Task, checkpoint: Checkpoint) -> dict[str, Any]:
     return {"layout": layout, "available": len(questions), "items": items, "notes": notes}
 
 
-def take_all(exams: list[Examiner], engine: Engine) -> list[Outcome]:
+def score_tasks(scorers: list[TaskScorer], engine: Engine) -> list[Outcome]:
     """Tasks that would have the same name are numbered."""
     outcomes: list[Outcome] = []
-    for number, exam in enumerate(exams, 1):
+    for number, scorer in enumerate(scorers, 1):
         taken = {outcome.task for outcome in outcomes}
-        outcomes += [replace(o, task=f"{o.task} ({number})") if o.task in taken else o for o in exam.take(engine)]
+        outcomes += [replace(o, task=f"{o.task} ({number})") if o.task in taken else o for o in scorer.score(engine)]
     return outcomes

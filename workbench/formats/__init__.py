@@ -7,8 +7,9 @@ from __future__ import annotations
 
 import math
 import re
+from collections.abc import Mapping
 from functools import cache
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal, NamedTuple
 
 from pydantic import BeforeValidator, Field, PlainSerializer
 
@@ -219,6 +220,18 @@ class Static(Value):
 Format = Int | FP8 | Codebook
 
 
+class Scheme(NamedTuple):
+    """The formats of one layer. None is float. Static ranges belong to the whole graph, and to no layer."""
+
+    weights: Format | None = None
+    activations: Format | None = None
+
+
+# What torchao has GPU kernels for, and vLLM loads. The int4 kernel cannot take smaller groups.
+GPU_SCHEMES = {Scheme(each, activations) for each in (FP8(), Int(8)) for activations in (each, None)}
+GPU_SCHEMES |= {Scheme(Int(4, group)) for group in (128, 256)}
+
+
 def parse_format(spelling: object) -> Format | None:
     """Accepts a format, or its spelling in files: "float", "fp8", "int8", "int4-g32", "int4-g32-asym", "nf4"."""
     if spelling is None or isinstance(spelling, Format):
@@ -242,6 +255,10 @@ def parse_format(spelling: object) -> Format | None:
         'or in a file "int4-g32", "int4-g32-asym", "int4-block64", "int8", "nf4", "fp8" or "float". '
         'Activations and the KV cache can also be "static16" or "static8".'
     )
+
+
+def parse_formats(spelled: Mapping[str, str]) -> dict[str, Format]:
+    return {layer: format for layer, each in spelled.items() if (format := parse_format(each))}
 
 
 def _parse_activations(spelling: object) -> Format | Static | None:

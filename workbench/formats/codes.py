@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 import torch
 from torch import Tensor
 
-from workbench.recipes.formats import FP8, NF4, Codebook, Format, Int
+from workbench.formats import FP8, NF4, Codebook, Format, Int
 
 # A normal number in bf16 and fp32, so that all-zero groups neither divide by zero nor upset a runtime.
 SMALLEST_SCALE = 2.0**-60

@@ -5,16 +5,8 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from workbench.methods.codes import (
-    Codes,
-    centred,
-    grouped,
-    nearest_levels,
-    nest,
-    range_scales,
-    storable,
-)
-from workbench.recipes.formats import NF4, Format
+from workbench.formats import NF4, Format
+from workbench.formats.codes import Codes, centred, grouped, nearest_levels, nest, range_scales, storable
 
 _CHUNK_ELEMENTS = 2**18  # stays in the CPU's cache across iterations
 

@@ -1,6 +1,6 @@
 """Per-token scores of any logits against the float model's."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 import numpy as np
 import torch
@@ -32,15 +32,18 @@ def score_targets(logits: Tensor, targets: Tensor) -> Tensor:
     return torch.cat(scores, 1)
 
 
-def score_windows(pairs: Iterable[tuple[Tensor, Tensor | None]], tokens: Tensor) -> Arrays:
-    """Score (logits, reference) pairs that cover the windows [N, T] in order, in slices of any length.
+def score_windows(
+    slices: Iterable[Tensor], reference: Callable[[int, int], Tensor] | None, tokens: np.ndarray
+) -> Arrays:
+    """Score logits that cover the windows [N, T] in order. `reference` gives its own for a run of the tokens.
 
     Without a reference there is only "nll".
     """
-    following, done, scores = tokens.roll(-1, 1).flatten(), 0, []
-    for logits, reference in pairs:
-        targets = following[done : (done := done + len(logits))].to(logits.device)
-        scores.append(score_tokens(logits, logits if reference is None else reference, targets))
+    following, done, scores = torch.from_numpy(tokens).roll(-1, 1).flatten(), 0, []
+    for logits in slices:
+        wanted = reference(done, done + len(logits)) if reference else logits
+        targets = following[done : (done := done + len(logits))].to(wanted.device)
+        scores.append(score_tokens(logits.to(wanted.device), wanted, targets))
     kl, nll, predicted, expected = torch.cat(scores, 1).view(4, *tokens.shape).cpu().numpy()
     alone = {"nll": nll[:, :-1]}  # a window's last token has no successor
     if reference is None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from workbench.base.errors import UserError, first_line
@@ -64,7 +64,22 @@ class Query(NamedTuple):
         return cls(prompt, is_chat, tokens)
 
 
-class Writing:
+Reader = Callable[[dict[int, list[int]]], "Tensor"]  # the logits [B, V] after some texts, which go by their numbers
+
+
+def write(read: Reader, prompts: dict[int, Prompt], decode: Callable[[list[int]], str]) -> Iterator[tuple[int, int]]:
+    """Continue some prompts together, on any stage. Yields each prompt's number with each of its new tokens."""
+    active = {number: _Writing(prompt, decode) for number, prompt in prompts.items() if prompt.limit > 0}
+    while active:
+        rows = read({number: each.prompt.tokens + each.tokens for number, each in active.items()})
+        for (number, writing), logits in zip(list(active.items()), rows, strict=True):
+            written = len(writing.tokens)
+            if not writing.step(logits):
+                del active[number]
+            yield from ((number, token) for token in writing.tokens[written:])
+
+
+class _Writing:
     """One prompt's continuation so far."""
 
     def __init__(self, prompt: Prompt, decode: Callable[[list[int]], str]) -> None:

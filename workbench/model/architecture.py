@@ -4,6 +4,7 @@ Whatever transformers calls them, its parts are named "model.embed_tokens", "mod
 """
 
 import re
+from fnmatch import fnmatchcase
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -60,7 +61,7 @@ class Roles(Value):
     input_norms: dict[str, str] = {}  # noqa: RUF012  # the norm that a layer reads. Routers count as layers here.
     scalable: dict[str, Link] = {}  # noqa: RUF012  # by reader: its channels can be scaled in the producer
     values: dict[str, Link] = {}  # noqa: RUF012  # by reader: attention's values, whose heads can be rotated
-    writers: dict[str, bool] = {}  # noqa: RUF012  # what adds to the residual stream, if that can be rotated
+    writers: tuple[str, ...] = ()  # what adds to the residual stream, if that can be rotated
     residuals: dict[str, Residual] = {}  # noqa: RUF012
     narrowing: tuple[str, ...] = ()  # the layers that end an MLP, or the like
     attention: dict[str, int] = {}  # noqa: RUF012  # by block, the size of a key, if the keys can be reached
@@ -115,9 +116,24 @@ class Architecture(Value):
         readers = (name for name in self.roles.input_norms if name not in self._shapes[part_of(name)])
         return [*self.roles.norms, *readers]
 
+    @property
+    def stream_readers(self) -> dict[str, str]:
+        """The layers that read the residual stream, each with its norm. A narrower norm is inside a branch."""
+        return self._stream_readers
+
+    @cached_property
+    def _stream_readers(self) -> dict[str, str]:
+        norms = self.roles.input_norms.items()
+        return {name: norm for name, norm in norms if self.floats[f"{self.path(norm)}.weight"] == self.width}
+
     def small_layers(self, part: str | None = None) -> list[str]:
         """The norms and routers that a rotation or a channel scale can change. They stay in float."""
         return [name for name in self._small if part in (None, part_of(name))]
+
+    @property
+    def largest_block(self) -> list[tuple[int, int]]:
+        blocks = (list(self._shapes[block].values()) for block in self.blocks)
+        return max(blocks, key=lambda shapes: sum(rows * columns for rows, columns in shapes))
 
     @property
     def widest_input(self) -> int:
@@ -177,6 +193,11 @@ def text_name(name: str) -> str:
     """A tensor's name in a text-only model with a head, from its name in one with towers, or in one without a head."""
     name = re.sub(r"^language_model\.|(?<=^model\.)language_model\.", "", name)
     return f"model.{name}" if name.startswith(("embed_tokens.", "layers.", "norm.")) else name
+
+
+def matches(pattern: str, layer: str) -> bool:
+    """A pattern matches any run of whole, dot-separated parts of a layer's name."""
+    return fnmatchcase(f".{layer}.", f"*.{pattern}.*")
 
 
 def part_of(layer: str) -> str:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 import shutil
 from functools import cached_property
 from pathlib import Path
@@ -12,11 +11,11 @@ from workbench.base.errors import UserError
 from workbench.base.files import check_link
 from workbench.base.keys import digest, version_of
 from workbench.base.store import Store
-from workbench.base.values import read_json
+from workbench.base.values import Value, read_json
+from workbench.formats import FormatOrFloat
 from workbench.model import peft
-from workbench.model.architecture import Architecture, Dense, Discovered, text_name
-from workbench.model.families import check_supported, read_architecture
-from workbench.model.plan import Released
+from workbench.model.architecture import EMBEDDING, HEAD, Architecture
+from workbench.model.configs import check_supported, read_architecture
 from workbench.model.sources import ADAPTER_CONFIG, CONFIG, Source
 from workbench.model.tokenizer_files import (
     TOKENIZER_FILES,
@@ -26,8 +25,7 @@ from workbench.model.tokenizer_files import (
     tokenizer_files,
     tokenizer_key,
 )
-from workbench.model.weight_files import FLOAT_BITS, PICKLED_FILES, SAFE_FILES, WeightFiles, mismatch, weights_in
-from workbench.recipes.recipe import EMBEDDING, HEAD
+from workbench.model.weight_files import FLOAT_BITS, PICKLED_FILES, SAFE_FILES, WeightFiles, weights_in
 
 if TYPE_CHECKING:
     from torch import Tensor

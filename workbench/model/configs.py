@@ -1,17 +1,14 @@
 """From config.json to an Architecture."""
 
-import inspect
 import json
-import math
-import re
 import tempfile
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from workbench.base.errors import UserError, first_line
 from workbench.base.quiet import quiet_imports
-from workbench.model.architecture import Architecture, AttentionKind, Dense
+from workbench.model.architecture import Architecture
+from workbench.model.llama_kind import LlamaKind, NotLlamaKind, describe
 
 
 def check_supported(raw: dict[str, Any]) -> None:
@@ -25,7 +22,7 @@ def check_supported(raw: dict[str, Any]) -> None:
 def read_architecture(raw: dict[str, Any]) -> Architecture:
     with quiet_imports():
         config = _parse(raw)
-        if 0 < (getattr(config.get_text_config(), "max_position_embeddings", None) or 0) < 16:
+        if getattr(config.get_text_config(), "max_position_embeddings", None) in range(16):
             raise UserError("The config option 'max_position_embeddings' must be 16 or more. Correct it.")
         llama_kind: LlamaKind | str
         try:
@@ -96,5 +93,3 @@ def _parse(raw: dict[str, Any]) -> Any:
 
 def _rejected(error: Exception) -> UserError:
     return UserError(f"transformers rejects config.json: {' '.join(str(error).split())}. Correct it.")
-
-

@@ -4,8 +4,9 @@ The model runs on a few tokens with stand-ins for its weights. That shows which 
 model is causal, and whether sequences can share their beginnings. `roles.py` then finds what each layer is for.
 """
 
+import json
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -16,12 +17,13 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from workbench.base.errors import UserError
-from workbench.model.architecture import BLOCKS, Bank, Architecture
-from workbench.model.network import Tree
+from workbench.model.architecture import BLOCKS, EMBEDDING, HEAD, Architecture, Bank
+from workbench.model.llama_kind import HARMLESS, LlamaKind
+from workbench.model.network import tree_inputs
 from workbench.model.passes import Pass
+from workbench.model.protocols import Tree
+from workbench.model.roles import with_roles
 from workbench.model.skeleton import Skeleton, StandIns, empty_model, fill, hollow_out, model_class, stand_in_rows
-from workbench.model.transformers_network import tree_inputs
-from workbench.recipes.recipe import EMBEDDING, HEAD
 
 _DEFAULT_CONTEXT, _LARGEST_TREE, _SMALL = 2048, 4096, 2**22
 # Beyond any of these lengths attention works differently, which a mask for a tree would hide.

@@ -1,6 +1,14 @@
 """The numbers from which the ExecuTorch targets build their own graph. A row of FAMILIES adds a family to them."""
 
 import inspect
+import math
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, Literal
+
+from workbench.base.errors import UserError
+from workbench.base.values import Value
 
 
 class AttentionKind(Value):

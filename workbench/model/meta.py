@@ -13,7 +13,7 @@ from torch import Tensor
 
 from workbench.base.errors import UserError, first_line
 from workbench.base.values import read_json
-from workbench.recipes.recipe import EMBEDDING, HEAD
+from workbench.model.architecture import EMBEDDING, HEAD
 
 _RENAMED = {
     "tok_embeddings": EMBEDDING,

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from workbench.base.progress import track
-from workbench.model.architecture import EMBEDDING, HEAD
+from workbench.model.architecture import EMBEDDING, HEAD, part_of
 from workbench.model.passes import Pass
 from workbench.model.protocols import Layers, Runnable, Tree, Whole, batches
 from workbench.model.skeleton import Skeleton
@@ -23,6 +23,23 @@ _LEAST_FILLED = 0.9  # of a batch's length, by each tree in it
 class _Checkpointed(Pass):
     def block(self, name: str, forward: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:
         return checkpoint(partial(self.inside, forward, **keywords), *arguments, use_reentrant=False)
+
+
+class _Swapping(ByBlock):
+    """Runs just after `leader`, with one layer from elsewhere. Before that layer's block it can take its outputs."""
+
+    def __init__(self, leader: ByBlock, other: Layers, layer: str, can_skip: bool) -> None:
+        super().__init__(leader.layers, leader.built)
+        self.leader, self.other, self.swapped, self.skips = leader, Pass(other), layer, can_skip and layer != EMBEDDING
+
+    def layer(self, name: str) -> nn.Module:
+        return self.other.layer(name) if name == self.swapped else super().layer(name)
+
+    def block(self, name: str, forward: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:
+        self.skips &= name != part_of(self.swapped)
+        if self.skips:
+            return super().block(name, lambda: self.leader.latest)
+        return super().block(name, forward, *arguments, **keywords)
 
 
 class _Head(nn.Module):
@@ -117,16 +134,35 @@ class Network(Runnable):
         self.skeleton, self.layers, self.largest_tree = skeleton, layers, skeleton.found.largest_tree
 
     def _by_block(self, inputs: list[dict[str, Tensor]], description: str) -> list[Tensor]:
-        built, model = dict[str, nn.Module](), self.skeleton.model
-        passes = [greenlet(partial(ByBlock(self.layers, built).hidden, model, **each)) for each in inputs]
+        built = dict[str, nn.Module]()
+        return self._in_step([(ByBlock(self.layers, built), each) for each in inputs], built, description)
+
+    def _in_step(
+        self, passes: list[tuple[ByBlock, dict[str, Tensor]]], built: dict[str, nn.Module], description: str
+    ) -> list[Tensor]:
+        """All the passes finish a block before any starts the next, so only that block's layers are held."""
+        running = [greenlet(partial(each.hidden, self.skeleton.model, **inputs)) for each, inputs in passes]
         for _ in track(self.skeleton.found.blocks, description, "block"):
-            for each in passes:
+            for each in running:
                 each.switch()
             built.clear()
-        return [each.switch() for each in passes]
+        return [each.switch() for each in running]
 
     def hidden(self, tokens: Tensor, description: str) -> Tensor:
         return torch.cat(self._by_block([{"tokens": batch} for batch in batches(tokens)], description))
+
+    def hidden_with_swaps(
+        self, other: Layers, swapped: list[str], tokens: Tensor, description: str
+    ) -> tuple[Tensor, dict[str, Tensor]]:
+        """Its own hidden states, and those with each of these layers, alone, taken from `other`."""
+        built, passes, step = dict[str, nn.Module](), [], 1 + len(swapped)
+        can_skip = not self.skeleton.found.why_not_llama  # other blocks may leave something behind for later ones
+        for batch in batches(tokens):
+            leader = ByBlock(self.layers, built)
+            followers = [_Swapping(leader, other, layer, can_skip) for layer in swapped]
+            passes += [(each, {"tokens": batch}) for each in (leader, *followers)]
+        hidden = self._in_step(passes, built, description)
+        return torch.cat(hidden[::step]), {name: torch.cat(hidden[at::step]) for at, name in enumerate(swapped, 1)}
 
     def hidden_of_trees(self, trees: list[Tree], description: str) -> Tensor:
         sizes, long_from = [len(tree.tokens) for tree in trees], self.skeleton.found.long_from

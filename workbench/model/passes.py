@@ -5,17 +5,16 @@ Each of those layers hands its call to the `Pass` that is under way, so one skel
 
 from collections.abc import Callable
 from contextvars import ContextVar
-from typing import Any, Protocol
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from workbench.model.architecture import Bank
-from workbench.recipes.recipe import EMBEDDING, HEAD
+from workbench.model.architecture import EMBEDDING, HEAD, Bank
+from workbench.model.protocols import Layers
 
 CURRENT: ContextVar["Pass"] = ContextVar("pass")
-
-
 _QUERIES_AT_ONCE = 512
 
 

@@ -13,10 +13,9 @@ from workbench.base.errors import UserError
 from workbench.base.files import new_folder
 from workbench.base.store import Store
 from workbench.base.values import read_json
-from workbench.model.architecture import Architecture, text_name
+from workbench.model.architecture import EMBEDDING, HEAD, Architecture, text_name
 from workbench.model.sources import ADAPTER_CONFIG, Source
 from workbench.model.weight_files import WeightFiles
-from workbench.recipes.recipe import EMBEDDING, HEAD
 
 if TYPE_CHECKING:
     from torch import Tensor

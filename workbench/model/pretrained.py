@@ -11,8 +11,8 @@ from transformers.utils import logging
 
 from workbench.base.errors import UserError, first_line
 from workbench.base.quiet import quiet_imports
-from workbench.model.architecture import Architecture
-from workbench.model.families import parse_config
+from workbench.model.architecture import BLOCKS, EMBEDDING, HEAD, Architecture
+from workbench.model.configs import parse_config
 from workbench.model.skeleton import model_class
 from workbench.model.weight_files import WeightFiles, mismatch
 

@@ -4,9 +4,11 @@ B is the batch, N all the windows, T the tokens and D the width.
 """
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Protocol
 
+import torch
 from torch import Tensor, nn
 
 _BATCH_TOKENS = 2048

@@ -109,7 +109,7 @@ def _scale(x: Tensor) -> Tensor:
 
 
 class _Finder:
-    def __init__(self, model: nn.Module, found: Architecture, tokens: Tensor) -> None:
+    def __init__(self, model: Any, found: Architecture, tokens: Tensor) -> None:
         self.model, self.found, self.tokens = model, found, tokens
         self.offsets: dict[str, float | None] = {}  # None for a module that turned out to be no norm
         self.routers: dict[str, bool] = {}
@@ -124,7 +124,9 @@ class _Finder:
     def holds(self, changes: Changes, expected: Changes) -> bool:
         """Whether changing these outputs changes these inputs as expected, and no others."""
         seen = self.run(self.first, changes).inputs
-        return all(_agree(seen[name], expected.get(name, lambda same: same)(x)) for name, x in self.first.inputs.items())
+        return all(
+            _agree(seen[name], expected.get(name, lambda same: same)(x)) for name, x in self.first.inputs.items()
+        )
 
     # Norms, and what reads them
 
@@ -222,7 +224,9 @@ class _Finder:
     def stream_rotates(self) -> bool:
         """With each norm's gain moved into the layers that read it."""
         width, banks = self.found.width, [bank.name for bank in self.found.banks]
-        norms = {name: self.modules[name] for name in self.input_norms.values()}
+        norms, config = {name: self.modules[name] for name in self.input_norms.values()}, self.model.config
+        if config.get_text_config() is not config:  # its other towers write to the stream too, and stay as they are
+            return False
         if any(getattr(each, "bias", None) is not None for each in norms.values()) or HEAD not in self.input_norms:
             return False
         if any(self.model.get_submodule(self.found.path(name)).has_post_expert_norm for name in banks):
@@ -239,12 +243,16 @@ class _Finder:
 
     def residuals(self) -> dict[str, Residual]:
         """Layers whose output is all that the stream gains from one norm to the next."""
-        order, writers, found = list(self.first.inputs), set(self.candidate_writers()), {}
+        order, writers, found = list(self.first.inputs), set(self.candidate_writers()), dict[str, Residual]()
         following = None
         for at, name in reversed(list(enumerate(order))):
             before = next((self.input_norms[each] for each in order[:at][::-1] if each in self.input_norms), None)
             if name in writers and before and following:
-                (start, _), (end, _), y = self.first.norms[before], self.first.norms[following], self.first.outputs[name]
+                (start, _), (end, _), y = (
+                    self.first.norms[before],
+                    self.first.norms[following],
+                    self.first.outputs[name],
+                )
                 if start.shape == end.shape == (y := _rows(y)).shape:
                     factor = float(f"{((end - start) * y).sum() / y.square().sum():.5g}")
                     found |= {name: Residual(before, factor)} if factor and _agree(start + factor * y, end) else {}
@@ -276,13 +284,13 @@ def with_roles(model: nn.Module, found: Architecture, tokens: Tensor) -> Archite
             del input_norms[bank.name]
     norms = {FINAL_NORM if name == final else name: finder.offsets[name] for name in finder.first.norms}
     roles = Roles(
-        norms={name: offset for name, offset in norms.items() if name == FINAL_NORM or name.startswith(BLOCKS)},
+        norms={name: offset or 0.0 for name, offset in norms.items() if name == FINAL_NORM or name.startswith(BLOCKS)},
         input_norms=input_norms | ({HEAD: FINAL_NORM} if final else {}),
         scalable=scalable,
         values=finder.values(scalable),
-        writers=dict.fromkeys(writers, True) if finder.stream_rotates() else {},
+        writers=tuple(writers) if finder.stream_rotates() else (),
         residuals=finder.residuals(),
-        narrowing=[name for name in writers if name not in finder.first.heads],
+        narrowing=tuple(name for name in writers if name not in finder.first.heads),
         attention=finder.first.key_sizes,
     )
     return found.replace(roles=roles, paths=found.paths | ({FINAL_NORM: final} if final else {}))

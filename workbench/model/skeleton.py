@@ -1,6 +1,8 @@
 """Build transformers' model with no large weights, and hand its large layers to the current `Pass`."""
 
+import inspect
 from collections.abc import Callable
+from copy import copy
 from functools import partial
 from typing import Any
 
@@ -11,10 +13,9 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from workbench.base.errors import UserError
 from workbench.base.quiet import quiet_imports
-from workbench.model.architecture import Architecture
-from workbench.model.families import parse_config
+from workbench.model.architecture import BLOCKS, EMBEDDING, HEAD, Architecture
+from workbench.model.configs import parse_config
 from workbench.model.passes import CURRENT, Pass
-from workbench.recipes.recipe import EMBEDDING, HEAD
 
 
 def model_class(config: Any) -> Any:
@@ -70,7 +71,8 @@ def _reach_attention(module: Any, block: str) -> None:
 
 
 def _attend(module: Any, q: Tensor, k: Tensor, v: Tensor, attention_mask: Any = None, **keywords: Any) -> Any:
-    return CURRENT.get().attention(*module.hand_over, q, k, v, attention_mask, **keywords)
+    block, attend = module.hand_over
+    return CURRENT.get().attention(block, attend, q, k, v, attention_mask, **keywords)
 
 
 ALL_ATTENTION_FUNCTIONS.register(_OUR_ATTENTION := "workbench", _attend)
@@ -168,7 +170,9 @@ class Skeleton:
         return _Finishing(self._recorded, products).run(self.model, self._tokens).logits
 
 
-def build_skeleton(settings: dict[str, Any], found: Architecture, read: Callable[[str], Tensor], device: str) -> Skeleton:
+def build_skeleton(
+    settings: dict[str, Any], found: Architecture, read: Callable[[str], Tensor], device: str
+) -> Skeleton:
     """Its small tensors are held in fp32. The large tables that stay in float are read a few rows at a time."""
     small = found.floats.keys() - {f"{path}.weight" for path in found.tables}
 

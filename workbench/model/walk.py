@@ -1,4 +1,4 @@
-"""Stop transformers' forward pass before each layer. Each batch runs in a greenlet, so that all stop at the same one."""
+"""Stop transformers' forward pass before each layer. Each batch runs in a greenlet, so all stop at the same one."""
 
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -29,13 +29,16 @@ def _pause(*where: Any) -> None:
 
 class ByBlock(Pass):
     def block(self, name: str, forward: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:
-        output = forward(*arguments, **keywords)
+        self.latest = output = forward(*arguments, **keywords)
         _pause([], output if isinstance(output, Tensor) else output[0])
+        del self.latest
         return output
 
 
 class _ByLayer(ByBlock):
-    def __init__(self, layers: Layers, built: dict[str, nn.Module], groups: dict[str, list[str]], norms: set[str]) -> None:
+    def __init__(
+        self, layers: Layers, built: dict[str, nn.Module], groups: dict[str, list[str]], norms: set[str]
+    ) -> None:
         super().__init__(layers, built)
         self.groups, self.norms = groups, norms
         self.stream: Tensor | None = None
@@ -85,7 +88,7 @@ class Walk:
 
         A `leader` is one step ahead, and says which tokens to show at each expert, so that the two compare.
         """
-        self._at = next(self._in_experts, None) or self._run_on(leader)
+        self._at = next(self._in_experts, []) or self._run_on(leader)
         if not self._at:
             self._built.clear()
         return self._at

@@ -9,22 +9,22 @@ from typing import TYPE_CHECKING, Any
 
 from workbench.base.errors import UserError
 from workbench.base.files import check_new_folder, new_folder, without_folder
-from workbench.base.keys import digest
 from workbench.base.store import Store
 from workbench.base.values import check_record, read_json
 from workbench.data.overlap import Traces, parse_traces, spell_traces
+from workbench.formats import parse_formats, spell_in_full
+from workbench.model.architecture import EMBEDDING, HEAD
 from workbench.model.checkpoint import Checkpoint
-from workbench.model.plan import Plan
-from workbench.recipes.formats import parse_format, spell_in_full
-from workbench.recipes.recipe import EMBEDDING, HEAD, as_recipe
-from workbench.steps.basis import History
-from workbench.steps.builder import Builder
-from workbench.steps.texts import Texts
+from workbench.quantize.model import Quantized
+from workbench.recipes.plan import Plan
+from workbench.recipes.recipe import as_recipe
+from workbench.toolkit.texts import Texts
+from workbench.toolkit.workspace import History, Workspace
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from workbench.methods.storage import StoredCodes
+    from workbench.stages.storage import StoredCodes
 
 RECORD, FORMAT = "result.json", "quant-workbench result 2"
 _FIRST_FORMAT = "quant-workbench result 1"  # which differs only in its traces
@@ -34,7 +34,7 @@ _FIELDS |= dict.fromkeys(["recipe", "chosen", "ranks", "histories", "files"], di
 _FIELDS |= dict.fromkeys(["revision", "calibration", "calibration_hash", "adapters_hash"], str | None)
 
 
-def check_savable(model: Builder, folder: Path) -> None:
+def check_savable(model: Quantized, folder: Path) -> None:
     plan = model.draft
     if plan.released:
         raise UserError(f"{model.name!r} is a released checkpoint, so its own folder already is the result.")
@@ -46,14 +46,14 @@ def check_savable(model: Builder, folder: Path) -> None:
     check_new_folder(folder)
 
 
-def save_result(model: Builder, notes: list[str], folder: Path) -> None:
+def save_result(model: Quantized, notes: list[str], folder: Path) -> None:
     """Everything but the source model's own tensors. It appears whole or not at all."""
-    from workbench.methods.storage import save_tensors
+    from workbench.stages.storage import save_tensors
 
     plan, codes = model.plan, model.codes()
     sources = {f"codes/{index}": codes.folder(part) for index, part in enumerate(plan.architecture.parts)}
     sources |= {"rotations": model.rotations()} if plan.rotations else {}
-    sources |= {"scales": model.scales()} if plan.scaling else {}
+    sources |= {"scales": model.scales()} if plan.recipe.scaling else {}
     with new_folder(folder) as staging:
         for name in [*sources, "adapters"]:
             (staging / name).mkdir(parents=True)
@@ -84,7 +84,7 @@ def read_record(folder: Path) -> dict[str, Any]:
     return check_record(record, folder / RECORD, format, "save", **_FIELDS)
 
 
-class SavedBuilder(Builder):
+class Saved(Quantized):
     """Takes each step's outcome from the folder."""
 
     def __init__(
@@ -100,20 +100,22 @@ class SavedBuilder(Builder):
         for entry, wanted in record["files"].items():
             if not (file := folder / entry / _TENSORS).is_file() or store.file_hash(file) != wanted:
                 raise UserError(f"{file} is missing or damaged. Copy the folder again.")
-        chosen = {layer: format for layer, each in record["chosen"].items() if (format := parse_format(each))}
-        plan = Plan(as_recipe(record["recipe"]), checkpoint.architecture, chosen, ranks=record["ranks"])
-        super().__init__(name, plan, checkpoint, texts, store, device)
-        self._plan = plan
-
-    def _own_inputs(self) -> list[Path]:
-        return [self.folder / RECORD, *(self.folder / entry / _TENSORS for entry in self.record["files"])]
+        recipe, chosen = as_recipe(record["recipe"]), parse_formats(record["chosen"])
+        plan = Plan(recipe, checkpoint.architecture, chosen, ranks=record["ranks"])
+        files = [folder / RECORD, *(folder / entry / _TENSORS for entry in record["files"])]
+        super().__init__(Workspace(name, plan, checkpoint, texts, store, device), files)
 
     @property
     def key(self) -> str:
-        return self._key("saved", self.record["files"], self.record["recipe"], self.plan.describe())
+        return self.work.key("saved", self.record["files"], self.record["recipe"], self.plan.describe())
 
+    @property
     def basis_key(self) -> str:
-        return digest(self.key, "basis")
+        return self.key
+
+    @property
+    def plan(self) -> Plan:
+        return self.draft
 
     def rotations(self) -> Path:
         return self.folder / "rotations"
@@ -122,14 +124,14 @@ class SavedBuilder(Builder):
         return self.folder / "scales"
 
     def codes(self) -> StoredCodes:
-        from workbench.methods.storage import SavedCodes
+        from workbench.stages.storage import SavedCodes
 
         return SavedCodes(self.plan, self.store, self.key, self.device, self.folder / "codes")
 
-    def adapters(self, device: str = "cpu") -> dict[str, Tensor]:
-        from workbench.methods.storage import load_tensors
+    def adapters(self) -> dict[str, Tensor]:
+        from workbench.stages.storage import load_tensors
 
-        return load_tensors(self.folder / "adapters", device)
+        return load_tensors(self.folder / "adapters", "cpu")
 
     def adapter_inputs_key(self) -> str | None:
         return self.record["adapters_hash"]
@@ -143,9 +145,8 @@ class SavedBuilder(Builder):
     def traces(self) -> Traces:
         return parse_traces(self.record["traces"])
 
-    def check_text(self) -> None:
-        self.store.check_inputs()
-        self.texts.check(self.plan, self.traces())
+    def notes(self) -> list[str]:
+        return list(self.record["notes"])
 
     def calibrated_on(self) -> tuple[str | None, str | None]:
         return self.record["calibration"], self.record["calibration_hash"]

@@ -1,31 +1,13 @@
 """A recipe laid over an architecture: the formats of every layer, what is added to them, and what it all weighs."""
 
+import math
 from collections.abc import Mapping
 
 from workbench.base.errors import UserError
-from workbench.base.files import user_path
-from workbench.base.values import Value
-from workbench.model.architecture import Architecture, Site
-from workbench.model.peft import adapter_ranks
-from workbench.recipes.formats import NF4, Codebook, Format, FormatOrFloat, Int, Static, spell_format, spell_in_full
-from workbench.recipes.functions import Function
-from workbench.recipes.options import PEFT, Nearest, OnlineHadamard, QLoRA, QuaRot, SpinQuant
-from workbench.recipes.recipe import EMBEDDING, HEAD, Recipe, Scheme, matches
-
-_ONLINE_BLOCK = 64  # larger blocks cost more at run time, and gain little at int8
-
-
-class Released(Value):
-    """What a checkpoint that is already quantized holds."""
-
-    formats: dict[str, FormatOrFloat]
-    hadamards: dict[Site, int]
-    ranks: dict[str, int]
-    note: str
-
-    def scheme(self, layer: str) -> Scheme:
-        weights = self.formats.get(layer)
-        return Scheme(weights, Int(8) if weights and layer != EMBEDDING else None)
+from workbench.formats import Format, Int, Scheme, Static, spell_format, spell_in_full
+from workbench.model.architecture import EMBEDDING, HEAD, Architecture, matches
+from workbench.model.checkpoint import Released
+from workbench.recipes.recipe import Recipe
 
 
 class Plan:
@@ -44,7 +26,9 @@ class Plan:
     ) -> None:
         self.recipe, self.architecture, self.chosen, self.released = recipe, architecture, chosen, released
         self.shapes = architecture.matrices()
-        self.schemes = {layer: (released or recipe).scheme(layer) for layer in self.shapes}
+        self.schemes = {
+            layer: _as_released(released, layer) if released else recipe.scheme(layer) for layer in self.shapes
+        }
         self.schemes |= {layer: self.schemes[layer]._replace(weights=each) for layer, each in (chosen or {}).items()}
         self.static = recipe.activations if isinstance(recipe.activations, Static) else None
         self.token_cache = None if isinstance(recipe.kv_cache, Static) else recipe.kv_cache
@@ -52,16 +36,20 @@ class Plan:
         self._check_architecture()
         self._check_formats()
         self._check_methods()
-        self.rotations, self.omitted_rotations = self._choose_rotations()
-        self.scaling = None if architecture.why_not_dense else recipe.scaling
-        self.hadamards = released.hadamards if released else self._hadamard_blocks()
-        self.ranks = released.ranks if released else ranks or self._adapter_ranks()  # before any merging
+        rotation, adapter = recipe.rotation, recipe.adapter
+        self.rotations, self.omitted_rotations = rotation.choose(self) if rotation else ([], {})
+        self.hadamards = released.hadamards if released else rotation.hadamards(self) if rotation else {}
+        self.ranks = released.ranks if released else ranks or (adapter.ranks(self) if adapter else {})  # before merging
         self._check_static()
 
     def _check_architecture(self) -> None:
-        if (reason := self.architecture.why_not_dense) and (self.static or self.recipe.kv_cache):
-            what = "Static activations need" if self.static else "A quantized KV cache needs"
-            raise UserError(f"{what} a model of the Llama kind, and {reason}. Leave that out.")
+        if self.static and (reason := self.architecture.why_not_llama):
+            raise UserError(f"Static activations need a model of the Llama kind, and {reason}. Leave them out.")
+        if self.recipe.kv_cache and not self.architecture.roles.attention:
+            raise UserError(
+                f"A model of type {self.architecture.family!r} has no keys and values that can be rounded. "
+                "Leave out `kv_cache`."
+            )
 
     def _check_static(self) -> None:
         recipe, static = self.recipe, self.static
@@ -101,69 +89,16 @@ class Plan:
 
     def _check_methods(self) -> None:
         recipe, formats = self.recipe, {weights for weights, _ in self.schemes.values() if weights}
-        in_blocks = any(self.schemes[layer].weights for layer in self.shapes.keys() - {EMBEDDING, HEAD})
         if recipe.checkpoint and recipe != Recipe(checkpoint=recipe.checkpoint):
             raise UserError("A released checkpoint is used as it is. Leave out the recipe's other options.")
-        if recipe.rounding != Nearest() and not formats:
+        if recipe.rounding != Recipe().rounding and not formats:
             raise UserError(
                 f"There are no weights for {recipe.rounding.method} to round. Set `weights`, or a `preset`."
             )
-        if isinstance(recipe.rounding, Function) and any(isinstance(each, NF4) for each in formats):
-            raise UserError("NF4 quantizes its scales again, so a function cannot choose them. Use a wb.Codebook.")
-        if isinstance(recipe.adapter, PEFT) and (recipe.rotation or recipe.scaling):
-            raise UserError("PEFT adapters fit the weights as they were. Leave out `rotation` and `scaling`.")
-        if isinstance(recipe.adapter, QLoRA) and not (recipe.adapter.steps or recipe.adapter.qat_steps):
-            raise UserError("QLoRA has no steps to take. Set `steps` or `qat_steps`, or leave out `adapter`.")
         if recipe.adapter and recipe.adapter.merge and not formats:
             raise UserError("Adapters are merged into quantized weights. Set `weights`, or leave out `merge`.")
-        if isinstance(recipe.adapter, QLoRA) and recipe.adapter.qat_steps and not in_blocks:
-            raise UserError("There are no quantized blocks for QAT to train. Set `weights`, or a `preset`.")
-        if not self.is_quantized and isinstance(recipe.adapter, QLoRA) and not self.data:
-            raise UserError("Nothing is quantized, so training has no error to reduce. Set `weights`, or a `preset`.")
-
-    def _choose_rotations(self) -> tuple[list[str], dict[str, str]]:
-        """The fused and online rotations to apply, and the reason for each one that is asked for and left out."""
-        rotation = self.recipe.rotation
-        if not rotation or self.architecture.why_not_dense:
-            return [], {}
-        if not isinstance(rotation, SpinQuant | QuaRot):
-            return ["R2"], {}
-        architecture = self.architecture.dense
-        obstacles = {
-            "R1": architecture.sandwich_norms and "the norms after each branch would change the model",
-            "R3": not self.recipe.kv_cache and "it serves only a quantized KV cache",
-            "R4": architecture.mlp_width % 2 == 1 and "the MLP's width is odd",
-        }
-        omitted: dict[str, str] = {
-            name: reason for name, reason in obstacles.items() if reason and name in rotation.use
-        }
-        return sorted(set(rotation.use) - omitted.keys()), omitted
-
-    def _hadamard_blocks(self) -> dict[Site, int]:
-        """The size of the blocks of each online transform: a power of two that divides the width there."""
-        if self.architecture.why_not_dense:
-            return {}
-        a, is_online = self.architecture.dense, isinstance(self.recipe.rotation, OnlineHadamard)
-        widths: dict[Site, int] = {}
-        if "R3" in self.rotations or (is_online and self.recipe.kv_cache):
-            widths |= {"queries": a.head_dim, "keys": a.head_dim}
-        if "R4" in self.rotations or is_online:
-            widths["down_input"] = a.mlp_width
-        if is_online:
-            widths |= {"embedding_output": a.width, "attention_input": a.width}
-            widths |= {"mlp_input": a.width, "head_input": a.width}
-        is_dense = is_online or self.static  # these run as matrix products
-        blocks = {site: min(n & -n, _ONLINE_BLOCK) if is_dense else n & -n for site, n in widths.items()}
-        return {site: block for site, block in blocks.items() if block > 1}
-
-    def _adapter_ranks(self) -> dict[str, int]:
-        adapter = self.recipe.adapter
-        if isinstance(adapter, PEFT):
-            return adapter_ranks(user_path(adapter.folder), self.architecture)
-        if not (adapter and adapter.steps):
-            return {}
-        layers = (layer for layer in self.shapes if layer not in (EMBEDDING, HEAD))
-        return {layer: adapter.rank for layer in layers if not self.architecture.is_expert(layer)}
+        for method in recipe.methods:
+            method.check(self)
 
     @property
     def adapters(self) -> dict[str, int]:
@@ -197,26 +132,13 @@ class Plan:
         return not (self.is_quantized or recipe.rotation or recipe.scaling or recipe.transform or self.ranks)
 
     @property
-    def learns_rotation(self) -> bool:
-        """SpinQuant's rotations stay fixed if they turn nothing that is rounded by its range."""
-        rotation = self.recipe.rotation
-        if not (isinstance(rotation, SpinQuant) and rotation.steps):
-            return False
-        readers = {"R1": ("q_proj", "k_proj", "v_proj", "gate_proj", "up_proj"), "R2": ("o_proj",)}
-        turned = tuple(reader for name in self.rotations for reader in readers.get(name, ()))
-        formats = [each for layer, scheme in self.schemes.items() if layer.endswith(turned) for each in scheme]
-        formats += [self.token_cache] if "R2" in self.rotations else []
-        return any(isinstance(each, Int | Codebook) for each in formats)
-
-    @property
-    def data(self) -> str | None:
-        """The text that the recipe is fine-tuned on."""
-        return self.recipe.adapter.data if isinstance(self.recipe.adapter, QLoRA) else None
+    def rounded_weights(self) -> int:
+        return sum(math.prod(self.shapes[layer]) for part in self.architecture.parts for layer in self.own_codes(part))
 
     @property
     def is_tuned(self) -> bool:
         """Whether it has learned something that the float model does not know, so that KL is no measure of loss."""
-        return bool(self.data) or isinstance(self.recipe.adapter, PEFT)
+        return bool(self.recipe.adapter and self.recipe.adapter.fine_tunes)
 
     @property
     def merges(self) -> bool:
@@ -246,3 +168,8 @@ class Plan:
     def parameters(self) -> int:
         """The source model's count, in which a tied head is not counted again."""
         return Plan(Recipe(), self.architecture).stored_bits(1)
+
+
+def _as_released(released: Released, layer: str) -> Scheme:
+    weights = released.formats.get(layer)
+    return Scheme(weights, Int(8) if weights and layer != EMBEDDING else None)

@@ -2,48 +2,40 @@
 
 import os
 from collections.abc import Callable, Mapping
-from fnmatch import fnmatchcase
 from pathlib import Path
-from typing import Annotated, Any, Literal, NamedTuple
+from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field, PlainSerializer, ValidationInfo, field_validator
+from pydantic import BeforeValidator, Field, PlainSerializer, SerializeAsAny, ValidationInfo, field_validator
 
 from workbench.base.arguments import checked
 from workbench.base.errors import UserError, unknown
 from workbench.base.files import check_link, check_writable, replace_files, user_path
-from workbench.base.values import Value, read_toml
-from workbench.recipes.formats import (
+from workbench.base.values import Location, Value, read_toml
+from workbench.formats import (
     FP8,
     Activations,
     Format,
     FormatOrFloat,
     Int,
+    Scheme,
     Static,
     parse_format,
     spell_format,
     spell_in_full,
 )
-from workbench.recipes.functions import OFFERED, Function
-from workbench.recipes.options import (
-    GPTQ,
-    HQQ,
-    PEFT,
-    Adapter,
-    Location,
-    Nearest,
-    OnlineHadamard,
-    QLoRA,
-    QuaRot,
-    Rotation,
-    Rounding,
-    Scaling,
-    SpinQuant,
-    Transform,
-)
+from workbench.methods import parse_method
+from workbench.methods.adapters import QLoRA
+from workbench.methods.function import OFFERED, Function
+from workbench.methods.gptq import GPTQ
+from workbench.methods.nearest import HQQ, Nearest
+from workbench.methods.rotation import OnlineHadamard, QuaRot, SpinQuant
+from workbench.model.architecture import EMBEDDING, HEAD, matches
+from workbench.recipes.method import Adapter, Method, Rotation, Rounding, Scaling
 
-EMBEDDING, HEAD = "model.embed_tokens", "lm_head"
 RELEASED = "released"  # the recipe of a study whose own model is already quantized
 _TABLES = {EMBEDDING: "embedding", HEAD: "head"}
+_KINDS: dict[str, type[Method]] = {"rounding": Rounding, "rotation": Rotation, "scaling": Scaling}
+_KINDS |= {"transform": Function, "adapter": Adapter}
 
 
 FormatOrAuto = Annotated[
@@ -51,18 +43,6 @@ FormatOrAuto = Annotated[
     BeforeValidator(lambda value: value if value == "auto" else parse_format(value)),
     PlainSerializer(spell_in_full),
 ]
-
-
-class Scheme(NamedTuple):
-    """The formats of one layer. None is float. Static ranges belong to the whole graph, and to no layer."""
-
-    weights: Format | None = None
-    activations: Format | None = None
-
-
-# What torchao has GPU kernels for, and vLLM loads. The int4 kernel cannot take smaller groups.
-GPU_SCHEMES = {Scheme(each, activations) for each in (FP8(), Int(8)) for activations in (each, None)}
-GPU_SCHEMES |= {Scheme(Int(4, group)) for group in (128, 256)}
 
 
 @checked
@@ -81,13 +61,13 @@ class Recipe(Value):
     activations: Activations = None
     embedding: FormatOrAuto = "auto"
     head: FormatOrAuto = "auto"
-    rounding: Rounding = Nearest()
+    rounding: SerializeAsAny[Rounding] = Nearest()
     overrides: tuple[tuple[str, FormatOrFloat], ...] = ()
     kv_cache: Activations = None
-    rotation: Rotation = None
-    scaling: Scaling = None
-    transform: Transform = None
-    adapter: Adapter = None
+    rotation: SerializeAsAny[Rotation] | None = None
+    scaling: SerializeAsAny[Scaling] | None = None
+    transform: Function | None = None
+    adapter: SerializeAsAny[Adapter] | None = None
     max_mb: float | None = Field(default=None, gt=0, allow_inf_nan=False)
     target: str | None = None
     checkpoint: Location | None = None
@@ -109,6 +89,11 @@ class Recipe(Value):
                 "For Qualcomm, use Static(16) or Static(8)."
             )
         return value
+
+    @field_validator(*_KINDS, mode="before")
+    @classmethod
+    def _parse_method(cls, value: Any, info: ValidationInfo) -> Any:
+        return parse_method(str(info.field_name), _KINDS[str(info.field_name)], value)
 
     @field_validator(*OFFERED)
     @classmethod
@@ -137,9 +122,9 @@ class Recipe(Value):
         return Scheme(weights, activations)
 
     @property
-    def rounds_on_text(self) -> bool:
-        rounding = self.rounding
-        return "hessian" in rounding.asks_for if isinstance(rounding, Function) else isinstance(rounding, GPTQ)
+    def methods(self) -> list[Method]:
+        """In the order in which they run. A transform is left out, since it is only a function."""
+        return [each for each in (self.rotation, self.scaling, self.rounding, self.adapter) if each]
 
     @property
     def seeds(self) -> dict[str, int | None]:
@@ -172,11 +157,7 @@ class Recipe(Value):
 
     def with_paths(self, change: Callable[[str], str]) -> "Recipe":
         """A copy in which `change` has been applied to each file or folder that the recipe names."""
-        adapter = self.adapter
-        if isinstance(adapter, PEFT):
-            adapter = adapter.replace(folder=change(adapter.folder))
-        elif adapter and adapter.data:
-            adapter = adapter.replace(data=change(adapter.data))
+        adapter = self.adapter and self.adapter.with_paths(change)
         return self.replace(adapter=adapter, checkpoint=self.checkpoint and change(self.checkpoint))
 
     def beside(self, file: Path) -> "Recipe":
@@ -204,11 +185,6 @@ class Recipe(Value):
         methods = [f"{getattr(step, 'name', step.method)} {kind}" for kind, step in steps.items() if step]
         methods += ["merged"] if self.adapter and self.adapter.merge else []
         return "float" if self == Recipe() else f"{', '.join(parts)}; {', '.join(methods)}"
-
-
-def matches(pattern: str, layer: str) -> bool:
-    """A pattern matches any run of whole, dot-separated parts of a layer's name."""
-    return fnmatchcase(f".{layer}.", f"*.{pattern}.*")
 
 
 _INT4 = Recipe(weights=Int(4, group=32), activations=Int(8))

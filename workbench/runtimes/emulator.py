@@ -8,10 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from workbench.model.caches import visible
 from workbench.runtimes.feeding import WholeChunks, dequantize
+from workbench.targets.executorch.decoder import visible
+from workbench.targets.executorch.kernels import load_program
 from workbench.targets.folder import PROGRAM
-from workbench.targets.kernels import load_program
 
 _MASK_VALUES = {"uint8": (0, 255), "uint16": (0, 65535), "float32": (-65535, 0)}  # hidden and seen
 

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from workbench.base.errors import UserError
 from workbench.measure.metrics import score_targets
-from workbench.measure.requests import Prompt, Request, Writing, shared_length
+from workbench.measure.requests import Prompt, Request, shared_length, write
 from workbench.model.tokenizer_files import load_tokenizer
 from workbench.runtimes.launch import DECODED_AT_THE_END
 from workbench.targets.folder import read_manifest
@@ -113,13 +113,13 @@ def generate(open_program: Opener, prompts: list[Prompt]) -> Iterator[tuple[int,
     """Each prompt's number with each of its new tokens. Writing also stops at the end of the context."""
     program, held = open_program(), list[int]()
     tokenizer = cache(partial(load_tokenizer, program.folder))
-    for index, prompt in enumerate(prompts):
-        writing = Writing(prompt, lambda tokens: tokenizer().decode(tokens))
-        start = min(shared_length(held, prompt.tokens), len(prompt.tokens) - 1)
-        logits, held = program.feed(prompt.tokens[start:], start), prompt.tokens
-        for written, position in enumerate(range(len(held), program.context + 1)):
-            goes_on = writing.step(logits)
-            yield from ((index, token) for token in writing.tokens[written:])
-            if not goes_on or position == program.context:
-                break
-            logits = program.feed(writing.tokens[-1:], position)
+
+    def read(texts: dict[int, list[int]]) -> Tensor:
+        (text,) = texts.values()
+        start = min(shared_length(held, text), len(text) - 1)
+        held[:] = text
+        return program.feed(text[start:], start)[None]
+
+    for number, prompt in enumerate(prompts):
+        fitting = prompt._replace(limit=max(1, min(prompt.limit, program.context + 1 - len(prompt.tokens))))
+        yield from write(read, {number: fitting}, lambda tokens: tokenizer().decode(tokens))

@@ -11,8 +11,8 @@ import torch
 from workbench.base.isolation import peak_bytes
 from workbench.runtimes.etdump import read_etdump
 from workbench.runtimes.feeding import Program
+from workbench.targets.executorch.kernels import load_program, start_runtime
 from workbench.targets.folder import PROGRAM, weights_file
-from workbench.targets.kernels import load_program, start_runtime
 
 _TRACED_STEPS = 8
 

@@ -20,10 +20,9 @@ from workbench.base.keys import digest, version_of
 from workbench.base.progress import spell_seconds, track
 from workbench.base.store import Store
 from workbench.base.values import Row
+from workbench.formats import Scheme, parse_format
 from workbench.measure.requests import Prompt, Query
 from workbench.model.tokenizer_files import load_tokenizer
-from workbench.recipes.formats import parse_format
-from workbench.recipes.recipe import Scheme
 from workbench.targets import find_target
 from workbench.targets.folder import files_key, read_manifest
 from workbench.targets.target import Target
@@ -235,7 +234,7 @@ class Emulator(Host):
 
 class Transformers(Host):
     def missing(self) -> str | None:
-        from workbench.methods.gpu import missing_kernel
+        from workbench.stages.gpu import missing_kernel
 
         return missing_kernel(Scheme(*map(parse_format, self.manifest["scheme"])), default_device())
 

@@ -27,8 +27,8 @@ from workbench.runtimes.etdump import read_etdump
 from workbench.runtimes.launch import Runtime
 from workbench.runtimes.logs import parse_log
 from workbench.targets import find_target
+from workbench.targets.executorch.qnn import HTP_VERSIONS
 from workbench.targets.folder import PROGRAM, TOKENIZER, WEIGHTS, lowering_version, read_manifest
-from workbench.targets.qnn import HTP_VERSIONS
 
 SINGLE_STEP = "single_step.pte"
 _FILLER = "The river ran past the old mill, and the miller counted his sacks of flour. "
@@ -161,7 +161,7 @@ class StockRunners(OnPhone):
         def write(folder: Path) -> None:
             list(
                 stream_warm(
-                    "workbench.targets.lowering.programs:write_single_step", self.folder / PROGRAM, folder / PROGRAM
+                    "workbench.targets.executorch.programs:write_single_step", self.folder / PROGRAM, folder / PROGRAM
                 )
             )
 

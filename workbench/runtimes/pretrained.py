@@ -8,13 +8,12 @@ import torch
 from torch import Tensor
 from transformers import AutoConfig, AutoModelForCausalLM, DynamicCache
 
-from workbench.methods.codes import Codes
-from workbench.methods.gpu import gpu_tensor
+from workbench.formats import FP8, Scheme
+from workbench.formats.codes import Codes
 from workbench.model.skeleton import model_class
-from workbench.recipes.formats import FP8
-from workbench.recipes.recipe import Scheme
 from workbench.runtimes.feeding import WholeChunks
 from workbench.runtimes.launch import default_device
+from workbench.stages.gpu import gpu_tensor
 
 
 def load_model(source: str | Path, device: str, dtype: torch.dtype | str = "auto") -> Any:
@@ -49,7 +48,8 @@ class PretrainedProgram(WholeChunks):
         unread, extra = list(tokens), len(self.read) - start
         self.read = self.read[:start] + unread
         if not self.manifest.get("rewinds", True):  # a recurrent state cannot be cut back, so the text is read again
-            if extra or len(tokens) > 1 or not start:
+            is_now_long = start == self.manifest.get("long_from")  # which changes every rotary frequency
+            if extra or len(tokens) > 1 or not start or is_now_long or self.cache is None:
                 unread, self.cache = self.read, None
         elif start == 0:
             self.cache = DynamicCache()  # without a config it keeps every position, so it can be cut back
@@ -57,5 +57,5 @@ class PretrainedProgram(WholeChunks):
             self.cache.crop(-extra)
         inputs = torch.tensor([unread], device=self.model.device)
         output = self.model(input_ids=inputs, cache=self.cache, use_cache=True, logits_to_keep=len(tokens))
-        self.cache = output.cache
+        self.cache = getattr(output, "cache", None)
         return output.logits[0, -len(tokens) :].float().cpu()

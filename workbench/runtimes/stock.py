@@ -7,8 +7,8 @@ from pathlib import Path
 from workbench.measure.requests import Prompt, Query
 from workbench.runtimes.feeding import generate
 from workbench.runtimes.host import HostProgram
+from workbench.targets.executorch.kernels import start_runtime
 from workbench.targets.folder import PROGRAM, TOKENIZER, read_manifest, weights_file
-from workbench.targets.kernels import start_runtime
 
 Pieces = list[bytes]  # the text of each token, which can be a part of a character
 

@@ -7,10 +7,10 @@ import torch
 from torch import Tensor, nn
 
 from workbench.base.quiet import quiet_imports
-from workbench.methods.codes import Codes
-from workbench.model.plan import Plan
-from workbench.recipes.formats import FP8, Int
-from workbench.recipes.recipe import GPU_SCHEMES, HEAD, Scheme
+from workbench.formats import FP8, GPU_SCHEMES, Int, Scheme
+from workbench.formats.codes import Codes
+from workbench.model.architecture import HEAD
+from workbench.recipes.plan import Plan
 
 
 def missing_kernel(scheme: Scheme, device: str) -> str | None:

@@ -1,18 +1,21 @@
 """Float layers: the source model's, and the base of every view that changes them."""
 
+from typing import TYPE_CHECKING, Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from workbench.methods.codes import round_activations
-from workbench.methods.hadamard import Hadamard
-from workbench.methods.speed import linear
-from workbench.model.architecture import Dense, Site
+from workbench.formats import Format
+from workbench.formats.codes import round_activations
+from workbench.model.architecture import HEAD
 from workbench.model.checkpoint import Checkpoint
-from workbench.model.decoder import RMSNorm, build_part
-from workbench.model.dense_network import DenseNetwork
-from workbench.model.network import Network
-from workbench.recipes.formats import Format
+from workbench.model.protocols import Runnable
+from workbench.stages.hadamard import Hadamard
+from workbench.stages.speed import linear
+
+if TYPE_CHECKING:
+    from workbench.model.network import Network
 
 
 def straight_through(x: Tensor, rounded: Tensor) -> Tensor:
@@ -73,9 +76,10 @@ class Adapted(nn.Module):
 class FloatLayers:
     """The source model's layers, read from the checkpoint when they are asked for."""
 
-    def __init__(self, checkpoint: Checkpoint, device: str, hadamards: dict[Site, int] | None = None) -> None:
+    def __init__(self, checkpoint: Checkpoint, device: str, hadamards: dict[str, int] | None = None) -> None:
         self.checkpoint, self.architecture, self.device = checkpoint, checkpoint.architecture, device
         self.hadamards = hadamards or {}
+        self.has_new_basis = False  # whether norms, routers and biases can differ from the source's
 
     def weight(self, name: str) -> Tensor:
         return self.checkpoint.tensor(f"{name}.weight").to(self.device)
@@ -85,7 +89,7 @@ class FloatLayers:
         return self.checkpoint.tensor(f"{name}.bias").to(self.device) if has_bias else None
 
     def gain(self, name: str) -> Tensor:
-        return self.weight(name) + self.architecture.dense.norm_offset
+        return self.weight(name) + self.architecture.roles.norms[name]
 
     def bridge(self) -> Tensor | None:
         """A matrix [D, D] between the final norm and the head."""
@@ -97,24 +101,32 @@ class FloatLayers:
     def embedding(self, name: str) -> nn.Module:
         return Table(self.weight(name))
 
-    def norm(self, name: str) -> nn.Module:
-        return RMSNorm(self.gain(name), self.architecture.dense.norm_eps)
+    def small_tensors(self, name: str) -> dict[str, Tensor | None]:
+        """Those of a norm or a router, as transformers holds them."""
+        offset = self.architecture.roles.norms.get(name)
+        return {"weight": self.weight(name) if offset is None else self.gain(name) - offset, "bias": self.bias(name)}
 
-    def online(self, site: Site) -> nn.Module:
-        if site == "head_input" and (bridge := self.bridge()) is not None:
+    def small(self, name: str, module: nn.Module) -> nn.Module:
+        from workbench.model.skeleton import with_tensors
+
+        return with_tensors(module, **self.small_tensors(name)) if self.has_new_basis else module
+
+    def online(self, site: str) -> nn.Module:
+        if site == HEAD and (bridge := self.bridge()) is not None:
             return Linear(bridge, None)
         return Hadamard(self.hadamards[site]) if site in self.hadamards else nn.Identity()
 
-    def part(self, name: str) -> nn.Module:
-        return build_part(self.architecture.dense, name, self)
+    @property
+    def network(self) -> "Network":
+        """transformers' forward pass over these layers."""
+        from workbench.model.network import Network
+
+        return Network(self.checkpoint.skeleton(self.device), self)
 
     @property
-    def network(self) -> Network:
-        if isinstance(self.architecture, Dense):
-            return DenseNetwork(self)
-        from workbench.model.transformers_network import TransformersNetwork
-
-        return TransformersNetwork(self.checkpoint.skeleton(self.device), self)
+    def runnable(self) -> Runnable:
+        """What is scored."""
+        return self.network
 
 
 class Derived(FloatLayers):
@@ -122,7 +134,7 @@ class Derived(FloatLayers):
 
     def __init__(self, base: FloatLayers) -> None:
         super().__init__(base.checkpoint, base.device, base.hadamards)
-        self.base = base
+        self.base, self.has_new_basis = base, base.has_new_basis
 
     def weight(self, name: str) -> Tensor:
         return self.base.weight(name)
@@ -140,8 +152,8 @@ class Derived(FloatLayers):
 class Relayed(Derived):
     """The modules that `base` builds, all through one method for a subclass to change."""
 
-    def module(self, kind: str, name: str) -> nn.Module:
-        return getattr(self.base, kind)(name)
+    def module(self, kind: str, name: str, *others: Any) -> nn.Module:
+        return getattr(self.base, kind)(name, *others)
 
     def linear(self, name: str) -> nn.Module:
         return self.module("linear", name)
@@ -149,8 +161,8 @@ class Relayed(Derived):
     def embedding(self, name: str) -> nn.Module:
         return self.module("embedding", name)
 
-    def norm(self, name: str) -> nn.Module:
-        return self.module("norm", name)
+    def small(self, name: str, module: nn.Module) -> nn.Module:
+        return self.module("small", name, module)
 
-    def online(self, site: Site) -> nn.Module:
+    def online(self, site: str) -> nn.Module:
         return self.module("online", site)

@@ -7,13 +7,12 @@ import torch
 from torch import Tensor, nn
 
 from workbench.base.quiet import quiet_imports
-from workbench.methods.codes import Codes, centred, grouped, nearest_levels
-from workbench.methods.gpu import KernelLinear, uses_gpu_kernel
-from workbench.methods.layers import Adapted, Derived, FloatLayers, Linear, RoundTokens, Table, straight_through
-from workbench.model.architecture import Site
-from workbench.model.plan import Plan
-from workbench.recipes.formats import NF4, Codebook, Format, Int
-from workbench.recipes.recipe import HEAD
+from workbench.formats import NF4, Codebook, Format, Int, Scheme
+from workbench.formats.codes import Codes, centred, grouped, nearest_levels
+from workbench.model.architecture import HEAD
+from workbench.recipes.plan import Plan
+from workbench.stages.gpu import KernelLinear, uses_gpu_kernel
+from workbench.stages.layers import Adapted, Derived, FloatLayers, Linear, RoundTokens, Table, straight_through
 
 _WEIGHTS_AT_ONCE = 2**27
 
@@ -47,10 +46,10 @@ class CacheRounded(Derived):
         super().__init__(base)
         self.plan = plan
 
-    def online(self, site: Site) -> nn.Module:
-        cache = self.plan.token_cache
+    def online(self, site: str) -> nn.Module:
+        cache, kind = self.plan.token_cache, site.rpartition(".")[2]
         # The kernel that reads an int8 cache takes int8 queries.
-        if cache and (site in ("keys", "values") or (site == "queries" and cache == Int(8))):
+        if cache and (kind in ("keys", "values") or (kind == "queries" and cache == Int(8))):
             return nn.Sequential(super().online(site), RoundTokens(cache))
         return super().online(site)
 
@@ -85,7 +84,7 @@ class PreparedLayers(CacheRounded):
 
     def rounded_weight(self, name: str) -> Tensor:
         """What its codes stand for, or the float weight of a layer that has none."""
-        return self.codes(name).dequantize() if self.plan.schemes[name].weights else self.weight(name)
+        return self.codes(name).dequantize() if self.plan.schemes.get(name, Scheme()).weights else self.weight(name)
 
     def embedding(self, name: str) -> nn.Module:
         return Table(self.rounded_weight(name))

@@ -11,10 +11,9 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from workbench.base.store import Store
-from workbench.methods.codes import Codes
-from workbench.model.architecture import part_of
-from workbench.model.plan import Plan
-from workbench.recipes.recipe import EMBEDDING, HEAD
+from workbench.formats.codes import Codes
+from workbench.model.architecture import EMBEDDING, HEAD, part_of
+from workbench.recipes.plan import Plan
 
 _TENSORS, _MOVED = "tensors.safetensors", "moved.json"
 

@@ -4,13 +4,13 @@ from inspect import isabstract
 
 from workbench.base import plugins
 from workbench.base.errors import UserError, unknown
-from workbench.targets.apple import MLX, CoreML
 from workbench.targets.custom import Target as CustomTarget
-from workbench.targets.qnn import QNN
+from workbench.targets.executorch.apple import MLX, CoreML
+from workbench.targets.executorch.qnn import QNN
+from workbench.targets.executorch.vulkan import Vulkan
+from workbench.targets.executorch.xnnpack import XNNPACK
 from workbench.targets.target import Target
 from workbench.targets.torchao import TorchAO
-from workbench.targets.vulkan import Vulkan
-from workbench.targets.xnnpack import XNNPACK
 
 TARGETS = {target.name: target for target in [XNNPACK(), Vulkan(), QNN(), CoreML(), MLX(), TorchAO()]}
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from workbench.base.store import Store
-from workbench.methods.stages import PreparedLayers
+from workbench.stages.quantized import PreparedLayers
 from workbench.targets.target import Lengths
 
 Metadata = dict[str, Sequence[float]]

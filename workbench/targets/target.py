@@ -15,16 +15,15 @@ from workbench.base.arguments import checking
 from workbench.base.errors import UserError
 from workbench.base.isolation import stream, stream_warm
 from workbench.base.store import Store
-from workbench.model.architecture import Architecture
+from workbench.formats import Format, Int
+from workbench.model.architecture import HEAD, Architecture
 from workbench.model.checkpoint import Checkpoint
-from workbench.model.plan import Plan
-from workbench.recipes.formats import Format, Int
-from workbench.recipes.recipe import HEAD
+from workbench.recipes.plan import Plan
 from workbench.targets.folder import read_manifest
 from workbench.targets.text_check import transformers_fault
 
 if TYPE_CHECKING:
-    from workbench.targets.lowering.job import Job
+    from workbench.targets.job import Job
 
 EXECUTORCH_VERSION = "1.5.1"
 FUSED = {"qkv_proj": ("q_proj", "k_proj", "v_proj"), "gate_up_proj": ("gate_proj", "up_proj")}
@@ -67,11 +66,12 @@ class Size(NamedTuple):
 
 @dataclass(frozen=True)
 class Target(ABC):
-    """Its fields are its options. `workbench.targets.lowering.<name>` writes its programs."""
+    """Its fields are its options. The `write_program` of its `writer` module runs in a child process."""
 
     name: ClassVar[str]
     title: ClassVar[str]
     delegate: ClassVar[str]  # the name under which ExecuTorch's runtime registers it
+    writer: ClassVar[str]  # a module in workbench.targets
     runs_on: ClassVar[str] = ""  # where to turn when this machine's runtime lacks it
     lowers_warm: ClassVar[bool] = False  # whether one process may lower for it again and again
     float_bytes: ClassVar[int] = 4
@@ -102,7 +102,7 @@ class Target(ABC):
 
     def write(self, job: "Job", folder: Path, *extra: Any) -> Generator[dict[str, Any], None, None]:
         """Yields after each part, and last of all what the manifest says about the program."""
-        writer = f"workbench.targets.lowering.{self.name}:write_program"
+        writer = f"workbench.targets.{self.writer}:write_program"
         if self.lowers_warm:
             return stream_warm(writer, job, self, folder, *extra)
         return stream(writer, job, self, folder, *extra, environment=self.environment(job.store))

@@ -6,13 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from workbench.methods.stages import PreparedLayers
-from workbench.model.architecture import Dense
-from workbench.model.checkpoint import Checkpoint
-from workbench.model.families import parse_config
-from workbench.model.plan import Plan
+from workbench.model.architecture import HEAD
+from workbench.model.configs import parse_config
 from workbench.model.skeleton import model_class
-from workbench.recipes.recipe import HEAD
+from workbench.recipes.plan import Plan
+from workbench.stages.quantized import PreparedLayers
 
 
 def stays_tied(plan: Plan) -> bool:
@@ -20,9 +18,7 @@ def stays_tied(plan: Plan) -> bool:
 
 
 def served_config(layers: PreparedLayers, dtype: torch.dtype) -> Any:
-    """Of a dense model, only the text model is read, and so only that is described."""
-    whole, tokens = parse_config(layers.checkpoint.settings), layers.checkpoint.special_tokens
-    config = whole.get_text_config() if isinstance(layers.architecture, Dense) else whole
+    config, tokens = parse_config(layers.checkpoint.settings), layers.checkpoint.special_tokens
     for each in (config, config.get_text_config()):
         each.dtype, each.tie_word_embeddings = dtype, stays_tied(layers.plan)
     config.get_text_config().update({"eos_token_id": tokens["eos_ids"] or None, "bos_token_id": tokens["bos_id"]})
@@ -32,8 +28,12 @@ def served_config(layers: PreparedLayers, dtype: torch.dtype) -> Any:
 
 def layers_by_tensor(plan: Plan, part: str) -> dict[str, list[str]]:
     """A tensor holds one layer, or one projection of every expert in a block."""
+    return {} if part == HEAD and stays_tied(plan) else _by_tensor(plan, part)
+
+
+def _by_tensor(plan: Plan, part: str) -> dict[str, list[str]]:
     members = defaultdict(list)
-    for layer in [] if part == HEAD and stays_tied(plan) else plan.architecture.matrices(part):
+    for layer in plan.architecture.matrices(part):
         members[plan.architecture.locate(f"{layer}.weight").name].append(layer)
     return members
 
@@ -52,26 +52,24 @@ def float_matrix(layers: PreparedLayers, members: list[str], dtype: torch.dtype)
 
 
 def other_tensors(layers: PreparedLayers, part: str, dtype: torch.dtype) -> dict[str, Tensor]:
-    is_dense = isinstance(layers.architecture, Dense)
-    return _vectors(layers, part, dtype) if is_dense else _unchanged(layers.checkpoint, part)
-
-
-def _unchanged(checkpoint: Checkpoint, part: str) -> dict[str, Tensor]:
     """A block's other tensors. The head's file takes all that are in no block, a model's other towers too."""
-    architecture = checkpoint.architecture
+    checkpoint, architecture = layers.checkpoint, layers.architecture
     ours = {architecture.locate(f"{layer}.weight").name for layer in architecture.matrices()}
     prefixes = {block: f"{architecture.path(block)}." for block in architecture.blocks}
-    names = (name for name in checkpoint.pretrained.tensors if name not in ours)
+    names = (name for name in checkpoint.shapes if name not in ours)
     here = (name for name in names if next((b for b, each in prefixes.items() if name.startswith(each)), HEAD) == part)
-    return {name: checkpoint.stored(name).clone(memory_format=torch.contiguous_format) for name in here}
+    tensors = {name: checkpoint.stored(name).clone(memory_format=torch.contiguous_format) for name in here}
+    changed = _in_new_basis(layers, part) if layers.has_new_basis else {}
+    return tensors | {name: each.to(dtype).contiguous() for name, each in changed.items()}
 
 
-def _vectors(layers: PreparedLayers, part: str, dtype: torch.dtype) -> dict[str, Tensor]:
-    """Rotations and channel scales change a dense model's gains and biases."""
-    architecture, tensors = layers.architecture.dense, {}
-    for name in architecture.vectors(part):
-        layer, _, role = name.rpartition(".")
-        vector = layers.gain(layer) - architecture.norm_offset if role == "weight" else layers.bias(layer)
-        assert vector is not None
-        tensors[name] = vector.to(dtype)
+def _in_new_basis(layers: PreparedLayers, part: str) -> dict[str, Tensor]:
+    """Rotations and channel scales change norms, routers and biases."""
+    architecture, tensors = layers.architecture, dict[str, Tensor]()
+    for name in architecture.small_layers(part):
+        own = layers.small_tensors(name).items()
+        tensors |= {f"{architecture.path(name)}.{role}": each for role, each in own if each is not None}
+    for members in _by_tensor(layers.plan, part).values():
+        if biases := [bias for layer in members if (bias := layers.bias(layer)) is not None]:
+            tensors[architecture.locate(f"{members[0]}.bias").name] = joined(layers.plan, members, biases)
     return tensors

@@ -1,16 +1,13 @@
 """Does a shipped tokenizer read and write text as the source's does in transformers?"""
 
-import unicodedata
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from workbench.base.errors import NativeError, UserError
-from workbench.base.isolation import stream
+from workbench.base.errors import UserError
 from workbench.data.templates import render_chat
 from workbench.measure.requests import shared_length
 from workbench.model.tokenizer_files import load_tokenizer
-from workbench.targets.tokenizer import unicode_form
 
 SAMPLES = (
     "Hello, world! It's 2024, and I'LL pay $1,234.56 (or  7.5%) for it.",
@@ -28,37 +25,6 @@ SAMPLES = (
 _CHATS = (["user"], ["user", "assistant", "user"], ["system", "user", "assistant", "user"])
 
 
-def runner_fault(source: Any, file: Path) -> str | None:
-    """What the C++ tokenizer of ExecuTorch's runners gets wrong with this tokenizer.json, if anything."""
-    form, texts = unicode_form(source.backend_tokenizer), _texts(source)
-    texts = [(unicodedata.normalize("NFC", text) if form else text, is_chat) for text, is_chat in texts]
-    try:
-        ((read, written),) = stream(f"{__name__}:use_the_runners_tokenizer", file, texts, len(source))
-    except NativeError as error:
-        causes = [line.partition("] ")[2] for line in str(error).splitlines() if line.startswith("E tokenizers")]
-        return f"ExecuTorch's runner cannot use {file.name} ({(causes or str(error).splitlines())[-1]})."
-    reader = "ExecuTorch's runner"
-    return _misread(reader, source, texts, read) or _miswritten(reader, source, written)
-
-
-def use_the_runners_tokenizer(
-    file: Path, texts: list[tuple[str, bool]], vocabulary: int
-) -> Iterator[tuple[list[list[int]], list[str]]]:
-    """In a child process: the tokens of each text, and the text of each token."""
-    from pytorch_tokenizers import CppHFTokenizer
-
-    tokenizer = CppHFTokenizer()
-    tokenizer.load(str(file))
-
-    def piece(token: int) -> str:
-        try:
-            return str(tokenizer.decode(token))
-        except UnicodeDecodeError as error:  # a part of a character
-            return error.object.decode(errors="replace")
-
-    yield [tokenizer.encode(text, int(not is_chat), 0) for text, is_chat in texts], [*map(piece, range(vocabulary))]
-
-
 def transformers_fault(source: Any, folder: Path) -> str | None:
     """What transformers gets wrong with the tokenizer and the chat templates in this folder, if anything."""
     try:
@@ -67,9 +33,9 @@ def transformers_fault(source: Any, folder: Path) -> str | None:
         return str(error)
     if shipped.chat_template != source.chat_template:
         return "The export's chat templates are not the source's."
-    texts, reader = _texts(source), "With the export's files, transformers"
+    texts, reader = sample_texts(source), "With the export's files, transformers"
     read = [shipped.encode(text, add_special_tokens=not is_chat, verbose=False) for text, is_chat in texts]
-    return _misread(reader, source, texts, read) or _miswritten(reader, source, pieces(shipped, range(len(source))))
+    return misread(reader, source, texts, read) or miswritten(reader, source, pieces(shipped, range(len(source))))
 
 
 def pieces(tokenizer: Any, tokens: Sequence[int]) -> list[str]:
@@ -79,7 +45,7 @@ def pieces(tokenizer: Any, tokens: Sequence[int]) -> list[str]:
     return [text.removeprefix(opening) for text in texts]
 
 
-def _texts(source: Any) -> list[tuple[str, bool]]:
+def sample_texts(source: Any) -> list[tuple[str, bool]]:
     """Each with whether it is a chat, which has its start token already. None has a character that the source lacks."""
 
     def is_known(character: str) -> bool:
@@ -98,7 +64,7 @@ def _texts(source: Any) -> list[tuple[str, bool]]:
     return texts
 
 
-def _misread(reader: str, source: Any, texts: list[tuple[str, bool]], read: list[list[int]]) -> str | None:
+def misread(reader: str, source: Any, texts: list[tuple[str, bool]], read: list[list[int]]) -> str | None:
     for (text, is_chat), got in zip(texts, read, strict=True):
         if got != (want := source.encode(text, add_special_tokens=not is_chat, verbose=False)):
             at = shared_length(got, want)
@@ -107,7 +73,7 @@ def _misread(reader: str, source: Any, texts: list[tuple[str, bool]], read: list
     return None
 
 
-def _miswritten(reader: str, source: Any, written: list[str]) -> str | None:
+def miswritten(reader: str, source: Any, written: list[str]) -> str | None:
     for token, (got, want) in enumerate(zip(written, pieces(source, range(len(written))), strict=True)):
         if got != want:
             return f"{reader} writes token {token} as {got!r}, where the source's tokenizer writes {want!r}."

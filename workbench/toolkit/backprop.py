@@ -1,9 +1,11 @@
 """Whether a backward pass holds the whole model, or builds each block afresh."""
 
+from typing import Any
+
 from torch import nn
 
-from workbench.methods.layers import FloatLayers, Relayed
-from workbench.model.plan import Plan
+from workbench.recipes.plan import Plan
+from workbench.stages.layers import FloatLayers, Relayed
 
 _CHECKPOINTING_FROM = 500_000_000  # parameters
 
@@ -19,7 +21,7 @@ class Kept(Relayed):
         super().__init__(base)
         self.built: dict[tuple[str, str], nn.Module] = {}
 
-    def module(self, kind: str, name: str) -> nn.Module:
+    def module(self, kind: str, name: str, *others: Any) -> nn.Module:
         if (kind, name) not in self.built:
-            self.built[kind, name] = super().module(kind, name)
+            self.built[kind, name] = super().module(kind, name, *others)
         return self.built[kind, name]

@@ -10,10 +10,10 @@ import torch
 from torch import Tensor, nn
 
 from workbench.base.progress import track
-from workbench.methods.backprop import Kept
-from workbench.methods.layers import FloatLayers, Relayed
+from workbench.model.architecture import EMBEDDING
 from workbench.model.passes import routed_tokens
-from workbench.recipes.recipe import EMBEDDING
+from workbench.stages.layers import FloatLayers, Relayed
+from workbench.toolkit.backprop import Kept
 
 
 class Watched(Relayed):

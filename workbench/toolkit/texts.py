@@ -1,5 +1,6 @@
 """A study's text: what calibrates, what trains and validates, what scores, and that the last is kept apart."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -11,10 +12,9 @@ from workbench.base.store import Store
 from workbench.data.examples import read_examples
 from workbench.data.overlap import TokenTrace, Traces
 from workbench.data.text import BUILTIN, Role, Text
-from workbench.data.windows import DEFAULT_LENGTH, DEFAULT_WINDOWS, Share, WindowReader, Windows
+from workbench.data.windows import DEFAULT_WINDOWS, Share, WindowReader, Windows
 from workbench.model.checkpoint import Checkpoint
-from workbench.model.plan import Plan
-from workbench.recipes.options import GPTQ, QLoRA, SpinQuant
+from workbench.recipes.plan import Plan
 
 _MOST_OVERLAP = 0.25  # common sentences repeat, so some overlap is natural
 _VALIDATION_WINDOWS, _RANGE_WINDOWS = 4, 8
@@ -60,16 +60,14 @@ class Texts:
         return self._calibrations[text]
 
     def for_rounding(self, plan: Plan) -> Windows:
-        """What GPTQ, channel scaling, sensitivity and merging read."""
-        rounding = plan.recipe.rounding
-        return self.calibration(rounding.windows, rounding.seed) if isinstance(rounding, GPTQ) else self.calibration()
+        return plan.recipe.rounding.calibration(self)
 
     def for_ranges(self) -> Windows:
         return self.calibration(_RANGE_WINDOWS)
 
-    def for_distillation(self, plan: Plan, options: SpinQuant | QLoRA) -> tuple[Windows, Windows]:
+    def for_distillation(self, plan: Plan, windows: int) -> tuple[Windows, Windows]:
         """Windows to train on and to validate on. Only the built-in corpus has a split for the second."""
-        text, training = self.sources["calibration"], self.calibration(_windows_in(options))
+        text, training = self.sources["calibration"], self.calibration(windows)
         if text.source == BUILTIN and not text.split:
             return training, self._read(
                 text.replace(split="validation", windows=_VALIDATION_WINDOWS), "calibration", "all"
@@ -85,44 +83,35 @@ class Texts:
             raise UserError(f"{training.name} repeats itself, which leaves nothing to train on. Give more varied text.")
         return replace(training, tokens=np.array(kept)), replace(training, tokens=held_out)
 
-    def examples(self, options: QLoRA) -> dict[str, Any]:
-        assert options.data
-        text = Text(options.data, column=options.column)
-        return read_examples(self._reader, text, _windows_in(options) * DEFAULT_LENGTH)
+    def examples(self, text: Text, tokens: int) -> dict[str, Any]:
+        return read_examples(self._reader, text, tokens)
 
     def seen_by(self, plan: Plan) -> list[Windows]:
         """The calibration text that a plan reads, the largest reading first."""
         recipe, seen = plan.recipe, []
-        if recipe.rounds_on_text or recipe.scaling or recipe.max_mb or plan.merges:
+        if recipe.rounding.reads_text or recipe.scaling or recipe.max_mb or plan.merges:
             seen.append(self.for_rounding(plan))
         if plan.static:
             seen.append(self.for_ranges())
-        if plan.learns_rotation and isinstance(recipe.rotation, SpinQuant):
-            seen += self.for_distillation(plan, recipe.rotation)
-        if isinstance(recipe.adapter, QLoRA) and not recipe.adapter.data:
-            seen += self.for_distillation(plan, recipe.adapter)
+        seen += [windows for method in recipe.methods for windows in method.trains_on(plan, self)]
         return sorted(seen, key=lambda windows: -len(windows.tokens))
 
     def traces(self, plan: Plan) -> Traces:
         """Of every text that a plan learns from. All of it counts, also the part that no window or step reached."""
         origins = {windows.origin: "calibration" for windows in self.seen_by(plan) if windows.origin}
-        if isinstance(adapter := plan.recipe.adapter, QLoRA) and adapter.data:
-            examples = self.examples(adapter)
+        if (adapter := plan.recipe.adapter) and adapter.own_text and (examples := adapter.examples(self)):
             highest = max(max(each["tokens"]) for each in examples["training"] + examples["validation"])
             self.checkpoint.check_vocabulary(highest)
-            origins[Text(adapter.data, column=adapter.column), "calibration", "all"] = "training"
+            origins[adapter.own_text, "calibration", "all"] = "training"
         return [(role, self._reader.sentences(*origin).trace) for origin, role in origins.items()]
 
-    def check(self, plan: Plan, traces: Traces | None = None) -> None:
-        """Read all the text that scoring this plan needs, so that bad text is refused before any compute.
-
-        A saved result brings the `traces` of what it learned from.
-        """
+    def check(self, plan: Plan, traces: Callable[[], Traces]) -> None:
+        """Refuse evaluation text that the plan has learned from, as its `traces` show."""
         if plan in self._checked:
             return
         evaluation = self.evaluation
         assert evaluation.origin
-        for role, trace in self.traces(plan) if traces is None else traces:
+        for role, trace in traces():
             if isinstance(trace, TokenTrace):
                 share = trace.share_of(evaluation.tokens)
             else:
@@ -147,7 +136,3 @@ class Texts:
         windows = self._reader.read(text, role, share if self._is_same(*self.sources.values()) else "all")
         self.checkpoint.check_vocabulary(windows.tokens.max())
         return windows
-
-
-def _windows_in(options: SpinQuant | QLoRA) -> int:
-    return options.windows if isinstance(options, SpinQuant) else max(options.steps, options.qat_steps) * options.batch

@@ -14,9 +14,9 @@ from torch import Tensor
 from workbench.base.progress import progress_bar
 from workbench.base.store import Store
 from workbench.base.values import Row
-from workbench.methods.layers import FloatLayers
-from workbench.methods.ranks import place, summed
-from workbench.methods.storage import load_tensors, save_tensors
+from workbench.stages.layers import FloatLayers
+from workbench.stages.storage import load_tensors, save_tensors
+from workbench.toolkit.ranks import place, summed
 
 Loss = Callable[[int], tuple[Tensor, float]]  # for a step: what to minimize, and the figure to report
 _VALIDATIONS = 4  # in a run, besides the one at its start

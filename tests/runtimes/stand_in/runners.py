@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from workbench.targets.kernels import load_program, start_runtime
+from workbench.targets.executorch.kernels import load_program, start_runtime
 
 
 def flags(**defaults):

@@ -6,14 +6,14 @@ import torch
 from torch import Tensor, nn
 
 from workbench.base.values import Row
-from workbench.methods.backprop import Kept
-from workbench.methods.codes import Codes
-from workbench.methods.layers import FloatLayers, Linear
-from workbench.methods.stages import FakeQuantizedLinear, PreparedLayers
-from workbench.methods.training import Run
-from workbench.model.plan import Plan
-from workbench.recipes.options import GPTQ, QLoRA
-from workbench.recipes.recipe import EMBEDDING, HEAD
+from workbench.formats.codes import Codes
+from workbench.methods.adapters import QLoRA
+from workbench.model.architecture import EMBEDDING, HEAD
+from workbench.recipes.plan import Plan
+from workbench.stages.layers import FloatLayers, Linear
+from workbench.stages.quantized import FakeQuantizedLinear, PreparedLayers
+from workbench.toolkit.backprop import Kept
+from workbench.toolkit.training import Run
 
 # Checkpoints differ tenfold in the size of their weights, so rates are shares of a root mean square: A's own,
 # and otherwise the layer's.
@@ -72,7 +72,7 @@ def train_adapters(
     """B starts at zero, so the model starts as the backbone alone."""
     generator, rates = torch.Generator().manual_seed(options.seed), {}
     adapters: dict[str, Tensor] = {}
-    share = _AFTER_CALIBRATION if isinstance(plan.recipe.rounding, GPTQ) and not plan.data else 1
+    share = _AFTER_CALIBRATION if plan.recipe.rounding.compensates and not options.data else 1
     for layer, rank in plan.ranks.items():
         rows, columns = plan.shapes[layer]
         first = torch.randn(rank, columns, generator=generator) / columns**0.5

@@ -15,15 +15,15 @@ from torch import Tensor
 
 from workbench.base.errors import UserError
 from workbench.base.progress import track
-from workbench.methods.calibration import float_inputs, gram
-from workbench.methods.codes import Codes, centred, grouped, nearest_levels, range_scales, storable
-from workbench.methods.layers import Derived, FloatLayers
-from workbench.methods.quantize import round_part
-from workbench.methods.storage import StoredCodes
-from workbench.recipes.formats import Format, Int
-from workbench.recipes.functions import Function
-from workbench.recipes.outside import call_watched
-from workbench.recipes.recipe import EMBEDDING, HEAD
+from workbench.formats import Format, Int
+from workbench.formats.codes import Codes, centred, grouped, nearest_levels, range_scales, storable
+from workbench.methods.function import Function
+from workbench.methods.function.outside import call_watched
+from workbench.methods.nearest import round_part
+from workbench.model.architecture import EMBEDDING, HEAD, part_of
+from workbench.stages.layers import Derived, FloatLayers
+from workbench.stages.storage import StoredCodes
+from workbench.toolkit.inputs import distrust, float_inputs, gram
 
 _CALLING = threading.RLock()  # all threads share the global random numbers
 _REPEATS: set[tuple[str, str]] = set()  # the functions, each with a kind of layer, that gave the same result twice
@@ -113,7 +113,7 @@ class Transformed(Derived):
 
     def weight(self, name: str) -> Tensor:
         weight = self.base.weight(name)
-        if name in (EMBEDDING, HEAD):
+        if name in (EMBEDDING, HEAD) or name not in self.architecture.matrices(part_of(name)):
             return weight
         return self.call.checked(self.call(weight, name=name), weight, "weights", name)
 
@@ -128,8 +128,11 @@ def round_with(
     for block in track(blocks, description, "block") if tokens is None else blocks:
         hessians: dict[str, Tensor] = {}
         while tokens is not None and len(hessians) < len(source.architecture.matrices(block)):
-            layers, batches, _ = next(inputs)
-            hessians |= dict.fromkeys(layers, gram(batches) / tokens.numel())
+            layers, batches, routed = next(inputs)
+            hessian = gram(batches) / tokens.numel()
+            if routed:
+                distrust(hessian, None, len(routed.tokens))
+            hessians |= dict.fromkeys(layers, hessian if hessian.any() else torch.eye(len(hessian)).to(hessian))
         if not job.has(block):
             codes, moved = {}, {}
             for name in plan.own_codes(block):

@@ -15,7 +15,7 @@ from types import FrameType
 from typing import Any
 
 from workbench.base.errors import UserError
-from workbench.recipes.functions import is_installed
+from workbench.base.snapshots import is_installed
 
 _CLOCKS = ["time", "monotonic", "perf_counter", "process_time"]
 _CLOCKS += [f"{name}_ns" for name in _CLOCKS] + ["localtime", "gmtime", "ctime", "strftime"]

@@ -1,74 +1,49 @@
 """Carry calibration text through the float model and the quantized ones side by side, rounding layers on the way."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 from itertools import groupby
 
 import torch
 from torch import Tensor, nn
 
 from workbench.base.progress import track
-from workbench.methods.codes import Codes, round_activations
-from workbench.methods.gptq import Solver
-from workbench.methods.layers import FloatLayers, Linear
-from workbench.methods.stages import CacheRounded, PreparedLayers
-from workbench.model.network import Routed, Walk, batches
-from workbench.recipes.formats import NF4
-from workbench.recipes.options import GPTQ
-from workbench.recipes.recipe import HEAD
+from workbench.formats import NF4
+from workbench.formats.codes import Codes, round_activations
+from workbench.methods.gptq import GPTQ
+from workbench.methods.gptq.solver import Solver
+from workbench.methods.nearest import round_part
+from workbench.model.architecture import EMBEDDING, HEAD
+from workbench.model.walk import Walk
+from workbench.stages.layers import FloatLayers, Linear
+from workbench.stages.quantized import CacheRounded, PreparedLayers
+from workbench.stages.storage import StoredCodes
+from workbench.toolkit.inputs import distrust, gram, token_factors
 
-_GRAM_TILE, _TOKENS_PER_INPUT = 192, 0.25
 Finished = Callable[[str], Codes] | None  # the codes of a part that an interrupted run had already rounded
 
 
-def gram(inputs: Iterable[Tensor]) -> Tensor:
-    """X'X, over batches of [..., width]. It is symmetric, so only its upper tiles are computed."""
-    total = None
-    for batch in inputs:
-        x = batch.flatten(0, -2)
-        total = x.new_zeros(x.shape[1], x.shape[1]) if total is None else total
-        for start in range(0, x.shape[1], _GRAM_TILE):
-            total[start : start + _GRAM_TILE, start:].addmm_(x[:, start : start + _GRAM_TILE].T, x[:, start:])
-    assert total is not None
-    for start in range(0, len(total), _GRAM_TILE):
-        stop = start + _GRAM_TILE
-        corner = total[start:stop, start:stop]
-        corner.copy_(corner.triu() + corner.triu(1).T)
-        total[stop:, start:stop] = total[start:stop, stop:].T
-    return total
-
-
-def token_factors(
-    importance: Mapping[str, Tensor], layers: Iterable[str], routed: Routed | None = None
-) -> tuple[Tensor, ...]:
-    """What to multiply each batch of inputs by, [B, T, 1], so that X'X weights tokens by their importance.
-
-    The weight is its square root: in full, a handful of tokens would be the whole sample.
-    """
-    total = torch.stack([importance[f"{layer}.tokens"] for layer in layers]).sum(0)
-    total = total.flatten()[None, routed.tokens] if routed else total
-    factors = (total / total.mean()).nan_to_num(1.0).pow(0.25)[..., None]
-    return (factors,) if routed else batches(factors)
-
-
-def distrust(hessian: Tensor, drift: Tensor | None, tokens: int) -> None:
-    """Few tokens show correlations that are not there, so an expert's rounding then tends to that to nearest."""
-    diagonal = hessian.diagonal()
-    diagonal.add_(diagonal + diagonal.mean(), alpha=_TOKENS_PER_INPUT * len(diagonal) / (tokens + 1))
-    if drift is not None:
-        drift.mul_(min(1, tokens / len(diagonal)))
-
-
-def float_inputs(
-    source: FloatLayers, tokens: Tensor, description: str
-) -> Iterator[tuple[list[str], list[Tensor], Routed | None]]:
-    """Each group of linear layers in turn, the head last, with the batches of input that they share."""
-    walk = source.network.walk(tokens.to(source.device))
-    for block in track(source.architecture.blocks, description, "block"):
-        walk.enter(block)
-        while layers := walk.advance():
-            yield layers, walk.inputs, walk.routed
-    walk.enter_head()
-    yield [HEAD], walk.inputs, None
+@torch.no_grad()
+def calibrate(
+    source: FloatLayers,
+    jobs: list[StoredCodes],
+    tokens: Tensor,
+    importance: Mapping[str, Tensor] | None,
+    description: str,
+) -> None:
+    """Fill the store with whatever the jobs still lack."""
+    streams = []
+    for job in jobs:
+        options = job.plan.recipe.rounding
+        assert isinstance(options, GPTQ)
+        job.save(EMBEDDING, partial(round_part, source, job.plan, EMBEDDING))
+        prepared = PreparedLayers(source, job.plan, job)
+        streams.append(QuantizedStream(source, prepared, tokens, options, importance if options.loss_aware else None))
+    walk = Calibration(source, streams, tokens)
+    for part in track(source.architecture.parts[1:], description, "block"):
+        results = walk.head() if part == HEAD else walk.block([job if job.has(part) else None for job in jobs])
+        for job, codes in zip(jobs, results, strict=True):
+            job.save(part, codes.copy)
 
 
 class _Unrounded(CacheRounded):
@@ -142,25 +117,25 @@ class QuantizedStream:
 
     def _moments(self, layers: list[str], exact: Walk | None) -> tuple[Tensor, Tensor | None, Tensor | None]:
         """X'X for the rounded inputs X, and E'X for the errors E of the inputs and of the residual stream."""
-        architecture, activations = self.plan.architecture, self.plan.schemes[layers[0]].activations
-        walk, factors = self.walk, self._factors(layers)
-        first = walk.inputs[0]
-        drift = first.new_zeros(first.shape[-1], first.shape[-1]) if exact else None
-        follows_residual = exact and walk.residuals and self.options.loss_aware
-        residual_drift = first.new_zeros(architecture.width, first.shape[-1]) if follows_residual else None
+        activations, (rows, columns) = self.plan.schemes[layers[0]].activations, self.plan.shapes[layers[0]]
+        walk, factors, device = self.walk, self._factors(layers), self.source.device
+        drift = torch.zeros(columns, columns, device=device) if exact else None
+        residual = self.plan.architecture.roles.residuals.get(layers[0]) if exact and self.options.loss_aware else None
+        residual_drift = torch.zeros(rows, columns, device=device) if residual else None
 
         def weighted(batch: Tensor, index: int) -> Tensor:
             return (batch * factors[index] if factors else batch).flatten(0, 1)
 
         def inputs() -> Iterator[Tensor]:
-            for index, batch in enumerate(walk.inputs):
+            wanted = exact.inputs() if exact else iter(())
+            for index, batch in enumerate(walk.inputs()):
                 rounded = round_activations(batch, activations) if activations else batch
                 x = weighted(rounded, index)
-                if exact and drift is not None:
-                    drift.addmm_(weighted(exact.inputs[index] - rounded, index).T, x)
-                if exact and residual_drift is not None:
-                    error = weighted(exact.residuals[index] - walk.residuals[index], index)
-                    residual_drift.addmm_(error.T, x, alpha=1 / architecture.dense.residual_scale)
+                if drift is not None:
+                    drift.addmm_(weighted(next(wanted) - rounded, index).T, x)
+                if exact and residual and residual_drift is not None:
+                    error = weighted(exact.residuals()[index] - walk.residuals()[index], index)
+                    residual_drift.addmm_(error.T, x, alpha=1 / residual.factor)
                 yield x
 
         return gram(inputs()), drift, residual_drift
@@ -175,10 +150,8 @@ class Calibration:
         self.exact = source.network.walk(tokens.to(source.device)) if refits else None
         self.walks = [each.walk for each in quantized] + ([self.exact] if self.exact else [])
 
-    def block(self, name: str, finished: list[Finished]) -> list[dict[str, Codes]]:
+    def block(self, finished: list[Finished]) -> list[dict[str, Codes]]:
         """Move past one block, and return each recipe's codes for it."""
-        for walk in self.walks:
-            walk.enter(name)
         results: list[dict[str, Codes]] = [{} for _ in self.quantized]
         while layers := self._advance():
             for codes, stream, done in zip(results, self.quantized, finished, strict=True):

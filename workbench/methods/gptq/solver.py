@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from workbench.base.errors import UserError
-from workbench.methods.codes import (
+from workbench.formats import NF4, Format
+from workbench.formats.codes import (
     SCALE_STEPS,
     Codes,
     centred,
@@ -17,9 +18,8 @@ from workbench.methods.codes import (
     range_scales,
     storable,
 )
-from workbench.methods.rounding import row_chunks
-from workbench.recipes.formats import NF4, Format
-from workbench.recipes.options import GPTQ
+from workbench.formats.rounding import row_chunks
+from workbench.methods.gptq import GPTQ
 
 _LAZY_COLUMNS, _WEIGHTS_AT_ONCE = 64, 2**26
 _SHRINK_FACTORS = (1.1, 1.06, 1.02, 0.98, 0.94, 0.9, 0.86, 0.82, 0.75, 0.67, 0.58, 0.5)

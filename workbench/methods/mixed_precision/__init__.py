@@ -1,18 +1,27 @@
 """Mixed precision: the format of each layer that gives the least predicted KL within a size budget."""
 
+from __future__ import annotations
+
 from collections.abc import Iterator, Mapping
 from itertools import compress
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from workbench.base.errors import UserError
 from workbench.base.isolation import stream
-from workbench.model.plan import Plan
-from workbench.recipes.formats import Format, Int, spell_in_full
-from workbench.recipes.recipe import EMBEDDING, HEAD, matches
+from workbench.base.keys import digest, version_of
+from workbench.formats import Format, Int, parse_formats, spell_in_full
+from workbench.model.architecture import EMBEDDING, HEAD, matches
+from workbench.recipes.plan import Plan
 from workbench.targets import find_target
 from workbench.targets.target import Target
+from workbench.toolkit.workspace import Step, Workspace
+
+if TYPE_CHECKING:
+    from workbench.stages.layers import FloatLayers
+
+Sensitivities = dict[str, dict[str, float]]  # by layer and format
 
 
 def mixed_for(plan: Plan) -> Target:
@@ -67,6 +76,30 @@ def solve_knapsack(costs: np.ndarray, members: np.ndarray, weights: np.ndarray, 
         options={"mip_rel_gap": 1e-3},
     )
     yield solution.x > 0.5
+
+
+def sensitivity(work: Workspace, basis: Step[FloatLayers]) -> Step[Sensitivities]:
+    """The KL that each layer is predicted to add, in each format that it could have."""
+    plan, offered = work.draft, choices(work.draft)
+    formats = {layer: list(map(spell_in_full, each)) for layer, each in offered.items()}
+    rounding = plan.recipe.rounding.model_dump(exclude={"refit"})
+    key = work.key("sensitivity", basis.key, work.calibration.key, formats, rounding, plan.shares_head)
+
+    def compute() -> Sensitivities:
+        from workbench.methods.mixed_precision.sensitivities import measure_sensitivity
+
+        inputs = offered, work.tokens(), work.importance(basis)
+        return measure_sensitivity(basis.get(), plan, *inputs, f"{work.name}: measuring sensitivity")
+
+    return Step(key, lambda: dict(work.store.json("sensitivities", key, compute)))
+
+
+def mix(work: Workspace, measured: Step[Sensitivities]) -> Step[dict[str, Format]]:
+    """The format of each layer that had a choice."""
+    plan = work.draft
+    room = plan.recipe.max_mb, mixed_for(plan).planned_mb(plan)
+    key = digest(measured.key, room, plan.describe(), plan.adapters, version_of(".targets", "scipy"))
+    return Step(key, lambda: parse_formats(work.store.json("mixes", key, lambda: choose_formats(plan, measured.get()))))
 
 
 def choose_formats(plan: Plan, sensitivity: Mapping[str, Mapping[str, float]]) -> dict[str, str]:

@@ -13,18 +13,17 @@ import torch
 from torch import Tensor, nn
 
 from workbench.base.values import Row
-from workbench.methods.codes import grouped
-from workbench.methods.importance import Watched, backpropagate
-from workbench.methods.layers import FloatLayers, Linear
-from workbench.methods.rotation import Rotated, WithHadamards, fixed_rotations
-from workbench.methods.rounding import round_weight
-from workbench.methods.stages import CacheRounded
-from workbench.methods.training import Run
-from workbench.model.architecture import part_of
-from workbench.model.plan import Plan
-from workbench.recipes.formats import FP8, Format, Int
-from workbench.recipes.options import GPTQ
-from workbench.recipes.recipe import HEAD
+from workbench.formats import FP8, Format, Int
+from workbench.formats.codes import grouped
+from workbench.formats.rounding import round_weight
+from workbench.methods.rotation import SpinQuant
+from workbench.methods.rotation.matrices import Rotated, WithHadamards, fixed_rotations
+from workbench.model.architecture import HEAD, part_of
+from workbench.recipes.plan import Plan
+from workbench.stages.layers import FloatLayers, Linear
+from workbench.stages.quantized import CacheRounded
+from workbench.toolkit.importance import Watched, backpropagate
+from workbench.toolkit.training import Run
 
 _LEARNING_RATE = 0.02  # about the angle, in radians, by which a step turns each axis
 _VECTORS_PER_STEP = {"R1": 2048, "R2": 96}
@@ -33,7 +32,7 @@ _VECTORS_PER_STEP = {"R1": 2048, "R2": 96}
 def _counts_weights(plan: Plan) -> bool:
     """As in the paper, weights that GPTQ will round stay in float. Beside 8-bit activations, they are all there is."""
     recipe = plan.recipe
-    return not (isinstance(recipe.rounding, GPTQ) and Int(4) in (recipe.activations, recipe.kv_cache))
+    return not (recipe.rounding.compensates and Int(4) in (recipe.activations, recipe.kv_cache))
 
 
 class _Rounded(CacheRounded):
@@ -79,15 +78,15 @@ class _Sampled(Watched):
         self.plan = plan
         self.found: dict[_Kind, list[tuple[Tensor, Tensor]]] = defaultdict(list)
         self.input_energy: dict[str, float] = defaultdict(float)  # the sum over tokens of |g|^2 |x|^2
+        roles = self.architecture.roles
+        self.values = {link.producer: link for link in roles.values.values()} if "R2" in plan.rotations else {}
+        self.sharing = {layer for group in self.architecture.groups for layer in group[1:]}
 
     def rotation_before(self, layer: str) -> str | None:
-        if layer.endswith("o_proj"):
+        if layer in self.architecture.roles.values:
             return f"{part_of(layer)}.R2" if "R2" in self.plan.rotations else None
-        return (
-            "R1"
-            if "R1" in self.plan.rotations and layer != HEAD and self.architecture.dense.input_norm(layer)
-            else None
-        )
+        reads_stream = layer != HEAD and layer in self.architecture.stream_readers
+        return "R1" if "R1" in self.plan.rotations and reads_stream else None
 
     def keep(self, rotation: str | None, format: Format | None, is_weight: bool, x: Tensor, fisher: Tensor) -> None:
         if rotation and format and not isinstance(format, FP8):  # whose error does not depend on the range
@@ -97,19 +96,19 @@ class _Sampled(Watched):
 
     def observe(self, name: str, x: Tensor, output: Tensor) -> None:
         rotation, (_, activations) = self.rotation_before(name), self.plan.schemes[name]
-        if not rotation and not name.endswith("v_proj"):
+        if not rotation and name not in self.values:
             return
-        x_values, values = x.detach(), output.detach() if name.endswith("v_proj") else None
+        x_values, link = x.detach(), self.values.get(name)
+        values = output.detach()[..., -link.channels :].unflatten(-1, (-1, link.head)) if link else None
 
         def at_output(gradient: Tensor) -> None:
             self.input_energy[name] += float((gradient.square().sum(-1) * x_values.square().sum(-1)).sum())
-            if values is not None and "R2" in self.plan.rotations:
-                heads = values.unflatten(-1, (-1, self.architecture.dense.head_dim))
-                fisher = gradient.reshape(heads.shape).square().sum(-1)
-                self.keep(f"{part_of(name)}.R2", self.plan.token_cache, False, heads, fisher)
+            if link and values is not None:
+                fisher = gradient[..., -link.channels :].reshape(values.shape).square().sum(-1)
+                self.keep(f"{part_of(name)}.R2", self.plan.token_cache, False, values, fisher)
 
         output.register_hook(at_output)
-        if name.endswith(("q_proj", "o_proj", "gate_proj")):  # the first of those that share an input
+        if name not in self.sharing:  # an input counts once
             x.register_hook(
                 lambda gradient: self.keep(rotation, activations, False, x_values, gradient.square().sum(-1))
             )
@@ -137,9 +136,11 @@ def cayley(free: Tensor) -> Tensor:
 
 
 def learn_rotations(
-    source: FloatLayers, plan: Plan, tokens: Tensor, rate: float | None, run: Run
+    source: FloatLayers, plan: Plan, tokens: Tensor, options: SpinQuant, run: Run
 ) -> tuple[dict[str, Tensor], Row]:
-    starts = {name: each.to(source.device) for name, each in fixed_rotations(plan).items()}
+    starts = {
+        name: each.to(source.device) for name, each in fixed_rotations(plan, options.matrices, options.seed).items()
+    }
     free = {name: torch.zeros_like(each) for name, each in starts.items()}
     pools = _pools(Rotated(source, starts, plan.tied), plan, tokens, run)
 
@@ -156,7 +157,7 @@ def learn_rotations(
         total = sum(terms, torch.zeros((), device=source.device, requires_grad=True))
         return total, total.item()
 
-    rates = {name: (rate or _LEARNING_RATE) / (2 * len(each) ** 0.5) for name, each in free.items()}
+    rates = {name: (options.learning_rate or _LEARNING_RATE) / (2 * len(each) ** 0.5) for name, each in free.items()}
     history = run.train(free, rates, model, loss)
     weights = "rounded to nearest" if _counts_weights(plan) else "in float"
     return rotations(), history | {"caveat": f"with the weights {weights}"}

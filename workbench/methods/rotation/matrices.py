@@ -8,33 +8,19 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from workbench.methods.hadamard import block_hadamard, flat_orthogonal, random_orthogonal
-from workbench.methods.layers import Derived, FloatLayers
-from workbench.model.architecture import Site, part_of
-from workbench.model.plan import Plan
-from workbench.recipes.options import QuaRot, SpinQuant
-from workbench.recipes.recipe import EMBEDDING, HEAD
-
-INPUT_SITES: dict[str, Site] = {
-    "q_proj": "attention_input",
-    "k_proj": "attention_input",
-    "v_proj": "attention_input",
-    "gate_proj": "mlp_input",
-    "up_proj": "mlp_input",
-    "down_proj": "down_input",
-    "embed_tokens": "embedding_output",
-    HEAD: "head_input",
-}
+from workbench.model.architecture import EMBEDDING, FINAL_NORM, HEAD, part_of
+from workbench.recipes.plan import Plan
+from workbench.stages.hadamard import block_hadamard, flat_orthogonal, random_orthogonal
+from workbench.stages.layers import Derived, FloatLayers
 
 
-def fixed_rotations(plan: Plan) -> dict[str, Tensor]:
-    """ "R1", and "<block>.R2" for each block, as far as the plan has them."""
-    architecture, options = plan.architecture.dense, plan.recipe.rotation
-    options = options if isinstance(options, QuaRot | SpinQuant) else QuaRot()
-    sizes = {"R1": architecture.width} if "R1" in plan.rotations else {}
-    sizes |= {f"{block}.R2": architecture.head_dim for block in architecture.blocks if "R2" in plan.rotations}
-    draw = flat_orthogonal if options.matrices == "hadamard" else random_orthogonal
-    generator = torch.Generator().manual_seed(options.seed)
+def fixed_rotations(plan: Plan, matrices: str, seed: int) -> dict[str, Tensor]:
+    """ "R1", and "<block>.R2" for each block with values to turn, as far as the plan has them."""
+    values = plan.architecture.roles.values if "R2" in plan.rotations else {}
+    sizes = {"R1": plan.architecture.width} if "R1" in plan.rotations else {}
+    sizes |= {f"{part_of(reader)}.R2": link.head for reader, link in values.items()}
+    draw = flat_orthogonal if matrices == "hadamard" else random_orthogonal
+    generator = torch.Generator().manual_seed(seed)
     return {name: draw(size, generator) for name, size in sizes.items()}
 
 
@@ -48,43 +34,51 @@ class Rotated(Derived):
 
     def __init__(self, base: FloatLayers, rotations: Mapping[str, Tensor], tied: bool) -> None:
         super().__init__(base)
-        self.rotations, self.residual, self.tied = rotations, rotations.get("R1"), tied
+        self.rotations, self.residual, self.tied, self.has_new_basis = rotations, rotations.get("R1"), tied, True
+        self.roles = roles = self.architecture.roles
+        self.readers = self.architecture.stream_readers
+        self.value_rows = {link.producer: link.channels for link in roles.values.values()}
+        self.writers, self.folded = set(roles.writers), set(self.readers.values())
 
-    def _of_output(self, name: str) -> Tensor | None:
-        if name.endswith("v_proj"):
-            return self.rotations.get(f"{part_of(name)}.R2")
-        return self.residual if name.endswith(("o_proj", "down_proj")) else None
+    def _with_turned_outputs(self, name: str, weight: Tensor) -> Tensor:
+        """Of a weight [out, in]. The values are the last outputs of a layer that also makes queries and keys."""
+        rotation = self.residual if name in self.writers else None
+        if name in self.value_rows:
+            rotation = self.rotations.get(f"{part_of(name)}.R2")
+        if rotation is None:
+            return weight
+        kept, rows = weight.tensor_split([len(weight) - self.value_rows.get(name, len(weight))])
+        turned = (rotation.T @ rows.reshape(-1, len(rotation), rows.shape[1])).view(rows.shape)
+        return torch.cat([kept, turned]) if len(kept) else turned
 
     def weight(self, name: str) -> Tensor:
-        weight, norm = self.base.weight(name), self.architecture.dense.input_norm(name)
-        if name.endswith("o_proj"):
+        weight = self.base.weight(name)
+        if name in self.roles.values:
             weight = _turn(weight, self.rotations.get(f"{part_of(name)}.R2"))
         elif name == EMBEDDING or (name == HEAD and self.tied):
             weight = _turn(weight, self.residual)
-        elif norm and self.residual is not None:
-            weight = (weight * self.base.gain(norm)) @ self.residual
-        if (rotation := self._of_output(name)) is not None:
-            weight = (rotation.T @ weight.view(-1, len(rotation), weight.shape[1])).view(weight.shape)
-        return weight
+        elif name in self.readers and self.residual is not None:
+            weight = (weight * self.base.gain(self.readers[name])) @ self.residual
+        return self._with_turned_outputs(name, weight)
 
     def bias(self, name: str) -> Tensor | None:
         bias = self.base.bias(name)
-        return None if bias is None else _turn(bias, self._of_output(name))
+        return None if bias is None else self._with_turned_outputs(name, bias[:, None])[:, 0]
 
     def gain(self, name: str) -> Tensor:
         gain = self.base.gain(name)
-        return gain if self.residual is None or name.endswith(("q_norm", "k_norm")) else torch.ones_like(gain)
+        return torch.ones_like(gain) if self.residual is not None and name in self.folded else gain
 
     def bridge(self) -> Tensor | None:
         if self.residual is None or not self.tied:
             return None
-        return (self.residual.T * self.base.gain("model.norm")) @ self.residual
+        return (self.residual.T * self.base.gain(FINAL_NORM)) @ self.residual
 
 
 class WithHadamards(Derived):
     """Transforms that run online, each undone in the weights next to it. Those of queries and keys undo each other."""
 
-    def __init__(self, base: FloatLayers, hadamards: dict[Site, int]) -> None:
+    def __init__(self, base: FloatLayers, hadamards: dict[str, int]) -> None:
         super().__init__(base)
         self.hadamards = hadamards
 
@@ -92,7 +86,6 @@ class WithHadamards(Derived):
         return online_weight(self.base.weight(name), name, self.hadamards)
 
 
-def online_weight(weight: Tensor, layer: str, hadamards: dict[Site, int]) -> Tensor:
+def online_weight(weight: Tensor, layer: str, hadamards: dict[str, int]) -> Tensor:
     """The weight for a layer's transformed input. Applied twice, it gives the weight back."""
-    site = INPUT_SITES.get(layer.rpartition(".")[2])
-    return block_hadamard(weight, hadamards[site]) if site in hadamards else weight
+    return block_hadamard(weight, hadamards[layer]) if layer in hadamards else weight

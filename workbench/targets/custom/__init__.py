@@ -9,10 +9,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from workbench.base.errors import UserError
+from workbench.base.snapshots import take_snapshot
+from workbench.formats import Format, spell_format
 from workbench.model.architecture import Architecture
-from workbench.model.plan import Plan
-from workbench.recipes.formats import Format, spell_format
-from workbench.recipes.functions import Function
+from workbench.recipes.plan import Plan
 from workbench.targets import target
 from workbench.targets.folder import MANIFEST, list_files
 from workbench.targets.target import Lengths, Size
@@ -20,8 +20,8 @@ from workbench.targets.target import Lengths, Size
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from workbench.targets.lowering.custom import QuantizedModel
-    from workbench.targets.lowering.job import Job
+    from workbench.targets.custom.model import QuantizedModel
+    from workbench.targets.job import Job
 
 
 class Target(target.Target):
@@ -81,10 +81,10 @@ class Target(target.Target):
 
     def toolchain(self) -> str:
         """Its code, with the helpers and variables that it uses, so that an edit in a notebook exports again."""
-        return Function(self.save).fingerprint
+        return take_snapshot(self.save)[1]
 
     def write(self, job: Job, folder: Path, *extra: Any) -> Generator[dict[str, Any], None, None]:
-        from workbench.targets.lowering.custom import QuantizedModel
+        from workbench.targets.custom.model import QuantizedModel
 
         self.save(QuantizedModel(job.layers), folder)
         if not (files := list_files(folder)) or MANIFEST in files:

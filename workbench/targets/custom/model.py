@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from workbench.methods.codes import Codes
-from workbench.methods.stages import PreparedLayers
+from workbench.formats.codes import Codes
 from workbench.model.architecture import Place
-from workbench.targets.lowering.tensors import float_matrix, layers_by_tensor, other_tensors, served_config
+from workbench.stages.quantized import PreparedLayers
+from workbench.targets.tensors import float_matrix, layers_by_tensor, other_tensors, served_config
 
 
 class QuantizedModel:

@@ -7,15 +7,25 @@ from pathlib import Path
 from typing import Any
 
 from workbench.base.errors import UserError
+from workbench.model.architecture import Architecture, part_of
 from workbench.model.checkpoint import Checkpoint
-from workbench.model.plan import Plan
 from workbench.model.tokenizer_files import edit_tokenizer_settings
+from workbench.recipes.plan import Plan
+from workbench.targets.executorch.tokenizer import for_the_runner, unicode_form
+from workbench.targets.executorch.tokenizer_check import runner_fault
 from workbench.targets.folder import TOKENIZER
 from workbench.targets.target import Lengths, Target
-from workbench.targets.text_check import SAMPLES, runner_fault
-from workbench.targets.tokenizer import for_the_runner, unicode_form
+from workbench.targets.text_check import SAMPLES
 
 _FOR_TRANSFORMERS = "tokenizer.4.0.0.json"  # transformers prefers a file that is listed under a version up to its own
+
+
+def vectors(architecture: Architecture, part: str | None = None) -> dict[str, int]:
+    """The norms' gains and the biases of one part or of all, with their lengths."""
+    norms = (name for name in architecture.roles.norms if part in (None, part_of(name)))
+    gains = {f"{name}.weight": architecture.floats[f"{architecture.path(name)}.weight"] for name in norms}
+    shapes = architecture.matrices(part)
+    return gains | {f"{layer}.bias": rows for layer, (rows, _) in shapes.items() if architecture.has_bias(layer)}
 
 
 @dataclass(frozen=True)
@@ -23,7 +33,7 @@ class ExecuTorch(Target):
     own_tokenizer: bool = False  # the app does not use the runner's
 
     def refusal(self, plan: Plan) -> str | None:
-        if reason := plan.architecture.why_not_dense:
+        if reason := plan.architecture.why_not_llama:
             return f"{self.title} takes only models of the Llama kind, and {reason}. Use the target torchao."
         return self.format_refusal(plan)
 

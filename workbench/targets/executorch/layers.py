@@ -7,16 +7,16 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from workbench.methods.codes import Codes
-from workbench.methods.hadamard import hadamard_matrix
-from workbench.methods.layers import Adapted, Linear, Table
-from workbench.methods.stages import PreparedLayers, torchao_tensor
-from workbench.model.architecture import Site
-from workbench.model.plan import Plan
-from workbench.recipes.formats import Int
-from workbench.recipes.recipe import HEAD
+from workbench.formats import Int
+from workbench.formats.codes import Codes
+from workbench.model.architecture import HEAD
+from workbench.recipes.plan import Plan
+from workbench.stages.hadamard import hadamard_matrix
+from workbench.stages.layers import Adapted, Linear, Table
+from workbench.stages.quantized import PreparedLayers, torchao_tensor
+from workbench.targets.executorch import vectors
+from workbench.targets.executorch.xnnpack import DENSE_HADAMARD
 from workbench.targets.target import FUSED
-from workbench.targets.xnnpack import DENSE_HADAMARD
 
 Weights = Mapping[str, Tensor | Codes]  # by Hugging Face parameter name
 BRIDGE = "bridge.weight"
@@ -128,13 +128,13 @@ def fuse(weights: Weights) -> Weights:
 
 
 def part_weights(layers: PreparedLayers, part: str) -> Weights:
-    plan, architecture = layers.plan, layers.architecture.dense
+    plan, architecture = layers.plan, layers.architecture
     weights: dict[str, Tensor | Codes] = {}
     for layer in architecture.matrices(part):
         weights[f"{layer}.weight"] = layers.codes(layer) if plan.schemes[layer].weights else layers.weight(layer)
         if layer in plan.adapters:
             weights |= {name: layers.adapters[name] for name in (f"{layer}.A", f"{layer}.B")}
-    for name in architecture.vectors(part):
+    for name in vectors(architecture, part):
         layer, _, role = name.rpartition(".")
         vector = layers.gain(layer) if role == "weight" else layers.bias(layer)
         assert vector is not None
@@ -150,7 +150,7 @@ class ExportLayers:
     has_hadamard_kernel = True
 
     def __init__(self, plan: Plan, weights: Weights) -> None:
-        self.plan, self.architecture, self.weights = plan, plan.architecture.dense, weights
+        self.plan, self.architecture, self.weights = plan, plan.architecture.llama, weights
         self._products = Products()
 
     def tensor(self, name: str) -> Tensor:
@@ -168,7 +168,7 @@ class ExportLayers:
             return self._linear(name)
         owner, _, projection = name.rpartition(".")
         fused, members = next((fused, members) for fused, members in FUSED.items() if projection in members)
-        shapes = self.architecture.matrices()
+        shapes = self.plan.shapes
         widths = [shapes[f"{owner}.{member}"][0] for member in members]
         index = members.index(projection)
         columns = slice(sum(widths[:index]), sum(widths[: index + 1]))
@@ -189,14 +189,14 @@ class ExportLayers:
     def norm(self, name: str) -> nn.Module:
         return DelegatedNorm(self.tensor(f"{name}.weight"), self.architecture.norm_eps)
 
-    def online(self, site: Site) -> nn.Module:
+    def online(self, site: str) -> nn.Module:
         a = self.architecture
-        if site == "head_input" and BRIDGE in self.weights:
+        if site == HEAD and BRIDGE in self.weights:
             return Linear(self.tensor(BRIDGE), None)
         if site not in self.plan.hadamards:
             return nn.Identity()
         return BlockHadamard(
             self.plan.hadamards[site],
-            (1, a.width) if site == "head_input" else a.shape_at(site),
+            (1, a.width) if site == HEAD else a.shape_at(site),
             self.has_hadamard_kernel,
         )

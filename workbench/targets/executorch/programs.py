@@ -18,7 +18,7 @@ from executorch.exir._serialize._program import (
 from executorch.exir._serialize.data_serializer import DataPayload
 from executorch.exir.tensor import get_scalar_type, scalar_type_enum
 
-from workbench.targets.lowering.job import Metadata
+from workbench.targets.job import Metadata
 
 ALIGNMENT = 64
 Signature = Sequence[Mapping[str, Mapping[str, Any]]]  # the tensors that a delegate reads, writes and ignores

@@ -11,17 +11,16 @@ from executorch.exir.passes import MemoryPlanningPass
 from executorch.exir.passes.sym_shape_eval_pass import ConstraintBasedSymShapeEvalPass
 from torch import Tensor, nn
 
-from workbench.methods.codes import Codes
-from workbench.methods.layers import Linear, Table
-from workbench.methods.stages import torchao_tensor
-from workbench.model.architecture import AttentionKind
-from workbench.model.caches import visible
-from workbench.model.decoder import Block, Embed, Head, RMSNorm, Rope
+from workbench.formats.codes import Codes
+from workbench.model.llama_kind import AttentionKind
+from workbench.stages.layers import Linear, Table
+from workbench.stages.quantized import torchao_tensor
+from workbench.targets.executorch.attention import OneCall
+from workbench.targets.executorch.decoder import Block, Embed, Head, RMSNorm, Rope, visible
+from workbench.targets.executorch.layers import ExportLayers, part_weights
+from workbench.targets.executorch.programs import cpu_operators
 from workbench.targets.folder import PROGRAM
-from workbench.targets.lowering.attention import OneCall
-from workbench.targets.lowering.job import Job
-from workbench.targets.lowering.layers import ExportLayers, part_weights
-from workbench.targets.lowering.programs import cpu_operators
+from workbench.targets.job import Job
 
 _PRODUCTS = ("linear", "mm", "int8pack_mm", "conv")
 
@@ -39,7 +38,7 @@ class WeightOnlyLayers(ExportLayers):
         return Table(torchao_tensor(weight, int8_activations=False) if isinstance(weight, Codes) else weight)
 
     def norm(self, name: str) -> nn.Module:
-        return RMSNorm(self.tensor(f"{name}.weight"), self.architecture.dense.norm_eps)
+        return RMSNorm(self.tensor(f"{name}.weight"), self.architecture.norm_eps)
 
 
 class _Positions(nn.Module):
@@ -64,13 +63,14 @@ class WholeModel(nn.Module):
 
     def __init__(self, job: Job, layers: type[ExportLayers], attention: Callable[[tuple[int, ...]], nn.Module]) -> None:
         super().__init__()
-        a, (self.context, prefill) = job.layers.architecture.dense, job.lengths
-        weights = {name: each for part in a.parts for name, each in part_weights(job.layers, part).items()}
+        a, (self.context, prefill) = job.layers.architecture.llama, job.lengths
+        parts = job.layers.architecture.parts
+        weights = {name: each for part in parts for name, each in part_weights(job.layers, part).items()}
         source, self.is_static = layers(job.layers.plan, weights), prefill == 1
         self.offsets = nn.Buffer(torch.arange(prefill + 1))  # one spare, or tracing would set the longest input apart
         self.embed, self.head = Embed(a, source), Head(a, source)
-        self.blocks, self.kinds = nn.ModuleList(Block(a, name, source) for name in a.blocks), a.layer_kinds
-        self.caches = nn.ModuleList(attention((1, self.context, a.kv_heads, a.head_dim)) for _ in a.blocks)
+        self.blocks, self.kinds = nn.ModuleList(Block(a, name, source) for name in parts[1:-1]), a.layer_kinds
+        self.caches = nn.ModuleList(attention((1, self.context, a.kv_heads, a.head_dim)) for _ in self.blocks)
         self.positions = nn.ModuleList(_Positions(kind, self.context, self.is_static) for kind in a.attention_kinds)
 
     def forward(self, tokens: Tensor, input_pos: Tensor) -> Tensor:

@@ -9,16 +9,15 @@ from workbench.base.errors import UserError
 from workbench.base.keys import version_of
 from workbench.base.quiet import quiet_imports
 from workbench.base.values import read_json
-from workbench.model.architecture import Architecture
+from workbench.formats import FP8, GPU_SCHEMES, Format, Int, Scheme, spell_format
+from workbench.model.architecture import EMBEDDING, HEAD, Architecture
 from workbench.model.checkpoint import GENERATION
-from workbench.model.plan import Plan
 from workbench.model.sources import CONFIG
-from workbench.recipes.formats import FP8, Format, Int, spell_format
-from workbench.recipes.recipe import EMBEDDING, GPU_SCHEMES, HEAD, Scheme
+from workbench.recipes.plan import Plan
 from workbench.targets.target import FUSED, Lengths, Target
 
 if TYPE_CHECKING:
-    from workbench.targets.lowering.job import Job
+    from workbench.targets.job import Job
 
 
 def is_packed(plan: Plan, layer: str) -> bool:
@@ -52,7 +51,7 @@ class TorchAO(Target):
     def write(self, job: "Job", folder: Path, *extra: Any) -> Generator[dict[str, Any], None, None]:
         """No compiler runs, so it needs no child process."""
         with quiet_imports():
-            from workbench.targets.lowering.torchao import write_checkpoint
+            from workbench.targets.torchao.write import write_checkpoint
 
         yield from write_checkpoint(job, folder, *extra)
 

@@ -15,19 +15,17 @@ from torchao.prototype.safetensors.safetensors_support import flatten_tensor_sta
 
 from workbench.base.keys import digest
 from workbench.base.values import read_json
-from workbench.methods.codes import Codes
-from workbench.methods.gpu import gpu_config, gpu_tensor
-from workbench.methods.stages import PreparedLayers
-from workbench.model.architecture import Dense
+from workbench.formats import FP8, Int, Scheme
+from workbench.formats.codes import Codes
 from workbench.model.checkpoint import GENERATION, Checkpoint
-from workbench.model.families import parse_config
-from workbench.model.plan import Plan
+from workbench.model.configs import parse_config
 from workbench.model.sources import CONFIG
-from workbench.recipes.formats import FP8, Int
-from workbench.recipes.recipe import HEAD, Scheme
-from workbench.targets.lowering.job import Job
-from workbench.targets.lowering.tensors import float_matrix, joined, layers_by_tensor, other_tensors, served_config
+from workbench.recipes.plan import Plan
+from workbench.stages.gpu import gpu_config, gpu_tensor
+from workbench.stages.quantized import PreparedLayers
+from workbench.targets.job import Job
 from workbench.targets.target import FUSED
+from workbench.targets.tensors import float_matrix, joined, layers_by_tensor, other_tensors, served_config
 from workbench.targets.torchao import block_scheme, is_packed
 
 
@@ -85,7 +83,8 @@ def write_checkpoint(job: Job, folder: Path, card: str) -> Iterator[dict[str, An
         "cpu_operators": {},
         "scheme": [each and str(each) for each in scheme],
         "dtype": saved_type,
-        "rewinds": isinstance(plan.architecture, Dense),
+        "rewinds": not plan.architecture.why_not_llama,
+        "long_from": plan.architecture.long_from,
     }
 
 
@@ -121,10 +120,7 @@ def _in_float(plan: Plan, checkpoint: Checkpoint) -> list[str]:
     """By transformers' names, and by those that vLLM gives to fused layers."""
     architecture = plan.architecture
     packed = {architecture.path(layer) for layer in plan.shapes if is_packed(plan, layer)}
-    linears = (
-        [HEAD, *list(plan.shapes)[1:-1]] if isinstance(architecture, Dense) else checkpoint.pretrained.linear_layers
-    )
-    layers = [layer for layer in linears if layer not in packed]
+    layers = [layer for layer in checkpoint.linear_modules if layer not in packed]
     fused = [
         layer.removesuffix(first) + name
         for name, (first, *_) in FUSED.items()

@@ -4,9 +4,9 @@ from importlib.util import find_spec
 
 from workbench.base.errors import UserError
 from workbench.base.keys import version_of
+from workbench.formats import Format, Int, spell_format
 from workbench.model.architecture import Architecture
-from workbench.model.plan import Plan
-from workbench.recipes.formats import Format, Int, spell_format
+from workbench.recipes.plan import Plan
 from workbench.targets.executorch import ExecuTorch
 from workbench.targets.target import Lengths, is_symmetric
 
@@ -31,7 +31,7 @@ class _WeightOnly(ExecuTorch):
 
 class CoreML(_WeightOnly):
     name, title, delegate = "coreml", "Core ML", "CoreMLBackend"
-    float_bytes = 2
+    writer, float_bytes = "executorch.apple.coreml", 2
 
     def missing(self) -> str | None:
         return super().missing() or (None if find_spec("coremltools") else "For Core ML, run: pip install coremltools")
@@ -50,6 +50,7 @@ class CoreML(_WeightOnly):
 
 class MLX(_WeightOnly):
     name, title, delegate = "mlx", "MLX", "MLXBackend"
+    writer = "executorch.apple.mlx"
 
     def stores(self, weights: Format, inputs: int) -> bool:
         return is_symmetric(weights, 4, 8) and isinstance(weights, Int) and (weights.group or inputs) % 32 == 0

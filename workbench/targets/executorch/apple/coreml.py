@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from workbench.targets.lowering.job import Job
-from workbench.targets.lowering.whole import WeightOnlyLayers, WholeModel, write_whole
+from workbench.targets.executorch.whole import WeightOnlyLayers, WholeModel, write_whole
+from workbench.targets.job import Job
 from workbench.targets.target import Target
 
 
@@ -27,7 +27,7 @@ class _HalfSafeNorm(nn.Module):
 
 class CoreMLLayers(WeightOnlyLayers):
     def norm(self, name: str) -> nn.Module:
-        return _HalfSafeNorm(self.tensor(f"{name}.weight"), self.architecture.dense.norm_eps)
+        return _HalfSafeNorm(self.tensor(f"{name}.weight"), self.architecture.norm_eps)
 
 
 class StateAttention(nn.Module):

@@ -13,8 +13,8 @@ from torch import Tensor, nn
 
 from workbench.base.keys import version_of
 from workbench.base.store import Store
-from workbench.targets.lowering.job import Job
-from workbench.targets.lowering.whole import WeightOnlyLayers, WholeModel, write_whole
+from workbench.targets.executorch.whole import WeightOnlyLayers, WholeModel, write_whole
+from workbench.targets.job import Job
 from workbench.targets.target import Target
 
 

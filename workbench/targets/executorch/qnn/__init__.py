@@ -10,10 +10,9 @@ from typing import Any
 from workbench.base.errors import UserError, unknown
 from workbench.base.keys import digest
 from workbench.base.store import Store
-from workbench.model.architecture import Architecture
-from workbench.model.plan import Plan
-from workbench.recipes.formats import Int, Static, spell_format
-from workbench.recipes.recipe import EMBEDDING, HEAD
+from workbench.formats import Int, Static, spell_format
+from workbench.model.architecture import EMBEDDING, HEAD, Architecture
+from workbench.recipes.plan import Plan
 from workbench.targets.executorch import ExecuTorch
 from workbench.targets.target import Lengths, is_symmetric
 
@@ -43,7 +42,7 @@ def find_libraries() -> Path | None:
 @dataclass(frozen=True)
 class QNN(ExecuTorch):
     name, title, delegate = "qnn", "Qualcomm's HTP", "QnnBackend"
-    float_bytes = 2
+    writer, float_bytes = "executorch.qnn.write", 2
     why_not_timed = "The emulator's speed says nothing about a chip's. Profile on a phone, or read a runner's log."
     soc: str = "SM8650"
     shards: int | None = None
@@ -83,7 +82,7 @@ class QNN(ExecuTorch):
         """A prefill length of 1 is the runner's kv mode, and any other its hybrid mode."""
         context = Lengths.choose(architecture.max_context, context, None).context
         # The runner does not apply a sliding window inside a chunk.
-        most = min(context // 2, *(kind.window or context for kind in architecture.dense.attention_kinds))
+        most = min(context // 2, *(kind.window or context for kind in architecture.llama.attention_kinds))
         prefill = min(128, context // 4, most) if prefill is None else prefill
         if not 1 <= prefill <= most:
             raise UserError(f"A prefill length of {prefill} does not fit. Choose from 1 (kv mode) to {most}.")
@@ -103,7 +102,7 @@ class QNN(ExecuTorch):
         version, blocks = HTP_VERSIONS[self.soc], len(plan.architecture.blocks)
         if self.shards is not None and not 1 <= self.shards <= blocks:
             return f"{self.shards} shards do not fit {blocks} blocks. Choose from 1 to {blocks}."
-        if len({kind.window for kind in plan.architecture.dense.attention_kinds} - {None}) > 1:
+        if len({kind.window for kind in plan.architecture.llama.attention_kinds} - {None}) > 1:
             return "Qualcomm's runner has one sliding window, and this model has several."
         if not plan.static:
             if plan.is_quantized or plan.adapters:
@@ -135,7 +134,7 @@ class QNN(ExecuTorch):
 
     def split(self, plan: Plan) -> list[list[str]]:
         """The parts of each shard: runs of blocks, with the embedding in the first and the head in the last."""
-        blocks = plan.architecture.blocks
+        blocks = list(plan.architecture.blocks)
         count = self.shards or min(len(blocks), int(self.weights_mb(plan, blocks) // _SHARD_MB) + 1)
         shards = [blocks[len(blocks) * index // count : len(blocks) * (index + 1) // count] for index in range(count)]
         shards[0].insert(0, EMBEDDING)

@@ -8,14 +8,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, fx, nn
 
-from workbench.methods.codes import Codes
-from workbench.methods.hadamard import hadamard_matrix
-from workbench.methods.layers import Linear, Relayed, Table
-from workbench.methods.stages import PreparedLayers
-from workbench.model.architecture import Site
-from workbench.model.decoder import Block, Rope, build_part
-from workbench.recipes.formats import Int
-from workbench.recipes.recipe import EMBEDDING
+from workbench.formats import Int
+from workbench.formats.codes import Codes
+from workbench.model.architecture import EMBEDDING
+from workbench.stages.hadamard import hadamard_matrix
+from workbench.stages.layers import Linear, Relayed, Table
+from workbench.stages.quantized import PreparedLayers
+from workbench.targets.executorch.decoder import Block, RMSNorm, Rope, build_part
 
 
 class Product(nn.Module):
@@ -72,15 +71,18 @@ class _GraphLayers(Relayed):
     def embedding(self, name: str) -> nn.Module:
         return _ScaledRows(self.codes(name)) if self.plan.schemes[name].weights else Table(self.weight(name))
 
-    def online(self, site: Site) -> nn.Module:
+    def norm(self, name: str) -> nn.Module:
+        return RMSNorm(self.gain(name), self.architecture.llama.norm_eps)
+
+    def online(self, site: str) -> nn.Module:
         if site not in self.hadamards:
             return super().online(site)
-        return _Hadamard(self.hadamards[site], self.architecture.dense.shape_at(site), self.device)
+        return _Hadamard(self.hadamards[site], self.architecture.llama.shape_at(site), self.device)
 
 
 class _OpenCache:
     def __init__(self, mask: Tensor, keys: Tensor, values: Tensor) -> None:
-        self.start, self.mask, self.keys, self.values = 0, mask, keys, values
+        self.mask, self.keys, self.values = mask, keys, values
 
     def attend(self, queries: Tensor, keys: Tensor, values: Tensor, scale: float) -> Tensor:
         heads, size = keys.shape[2:]
@@ -111,7 +113,7 @@ class _OpenBlock(nn.Module):
 
 def trace_part(layers: PreparedLayers, part: str) -> tuple[fx.GraphModule, dict[str, Product]]:
     """The part's graph, and its quantized products by the name of their weight in it."""
-    a, module = layers.architecture.dense, build_part(layers.architecture.dense, part, _GraphLayers(layers))
+    a, module = layers.architecture.llama, build_part(layers.architecture.llama, part, _GraphLayers(layers))
     new, past = 3, 2
     shapes: list[tuple[int, ...]] = [(1, new) if part == EMBEDDING else (1, new, a.width)]
     if isinstance(module, Block):

@@ -11,9 +11,9 @@ from executorch.backends.qualcomm.utils.utils import generate_htp_compiler_spec,
 from torch import Tensor
 
 from workbench.base.errors import UserError
-from workbench.methods.codes import SCALE_STEPS, Codes, is_two_level
-from workbench.targets.lowering.htp_graph import Graph, Value
-from workbench.targets.qnn import QNN, find_libraries
+from workbench.formats.codes import SCALE_STEPS, Codes, is_two_level
+from workbench.targets.executorch.qnn import QNN, find_libraries
+from workbench.targets.executorch.qnn.htp_graph import Graph, Value
 
 _TYPES = {"float32": "FLOAT_32", "int32": "INT_32", "uint32": "UINT_32"}
 _TYPES |= {"uint8": "UFIXED_POINT_8", "uint16": "UFIXED_POINT_16", "int8": "SFIXED_POINT_8"}

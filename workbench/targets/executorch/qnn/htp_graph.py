@@ -11,8 +11,8 @@ import numpy as np
 import torch
 from torch import Tensor, fx
 
-from workbench.methods.codes import Codes
-from workbench.methods.graphs import Product
+from workbench.formats.codes import Codes
+from workbench.targets.executorch.qnn.graphs import Product
 
 aten = torch.ops.aten
 _PLAIN = {

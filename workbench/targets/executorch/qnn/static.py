@@ -1,28 +1,31 @@
 """The PT2E flow, one part at a time: prepare_pt2e, calibration, and convert_pt2e. Weights keep their own codes."""
 
 import gc
+import math
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, fx, nn
 
 from workbench.base.progress import track
-from workbench.methods.graphs import Product, trace_part
-from workbench.methods.quantizer import HTPQuantizer, MinMaxObserver
-from workbench.methods.stages import PreparedLayers
-from workbench.model.architecture import Dense, part_of
-from workbench.model.caches import Branching, Cache, EndToEnd, KVCache, NoCache, visible
-from workbench.model.decoder import Rope
-from workbench.recipes.formats import Static
-from workbench.recipes.recipe import EMBEDDING, HEAD
+from workbench.formats import Static
+from workbench.model.architecture import EMBEDDING, HEAD, part_of
+from workbench.model.llama_kind import LlamaKind
+from workbench.model.protocols import Runnable, Tree, Whole
+from workbench.stages.quantized import PreparedLayers
+from workbench.targets.executorch.decoder import Rope, visible
+from workbench.targets.executorch.qnn.graphs import Product, trace_part
+from workbench.targets.executorch.qnn.quantizer import HTPQuantizer, MinMaxObserver
 
 Ranges = dict[str, dict[str, list[float]]]  # by part and tensor: the least and the most
+Past = tuple[Tensor, Tensor]
 MASKED, _QUERIES_AT_ONCE = -1e30, 512
 _HEADROOM = 1.5  # other text goes beyond the calibration text's extremes, and 16 bits can spare half a bit
 
 
-def _free_earlier_graphs(architecture: Dense) -> None:
+def _free_earlier_graphs(architecture: LlamaKind) -> None:
     """torch and torchao remember the device of every graph that they have seen, and so keep its float weights."""
     from torch.ao.quantization.fx.utils import assert_and_get_unique_device
     from torchao.utils import _assert_and_get_unique_device
@@ -36,13 +39,13 @@ def _free_earlier_graphs(architecture: Dense) -> None:
 def _prepare(layers: PreparedLayers, part: str) -> tuple[fx.GraphModule, dict[str, Product]]:
     from torchao.quantization.pt2e.quantize_pt2e import prepare_pt2e
 
-    _free_earlier_graphs(layers.architecture.dense)
+    _free_earlier_graphs(layers.architecture.llama)
     plan, (graph, products) = layers.plan, trace_part(layers, part)
     assert plan.static
     cache = plan.recipe.kv_cache if isinstance(plan.recipe.kv_cache, Static) else plan.static
     if part in (EMBEDDING, HEAD):  # 8 bits cannot hold logits
         return prepare_pt2e(graph, HTPQuantizer(16, 16, 1, products)), products
-    gain = plan.architecture.dense.attention_of(part).rope_gain
+    gain = plan.architecture.llama.attention_of(part).rope_gain
     return prepare_pt2e(graph, HTPQuantizer(plan.static.bits, cache.bits, gain, products)), products
 
 
@@ -64,11 +67,11 @@ def _range_of(graph: fx.GraphModule, node: fx.Node) -> list[float]:
 @torch.no_grad()
 def calibrate_ranges(layers: PreparedLayers, tokens: Tensor, description: str) -> Ranges:
     """Also gives each linear layer's "<layer>.input" and "<layer>.output", for diagnosis."""
-    architecture, ranges, depth = layers.architecture.dense, Ranges(), 0.0
+    architecture, ranges, depth = layers.architecture, Ranges(), 0.0
     windows = list(tokens.to(layers.device).split(1))
     for part in track(architecture.parts, description, "block"):
         graph, products = _prepare(layers, part)
-        run = _wrap(architecture, part, graph)
+        run = _wrap(architecture.llama, part, graph)
         for index, x in enumerate(windows):
             output = run(x)
             windows[index] = x if part == HEAD else output  # logits are large, and nothing reads them
@@ -89,39 +92,32 @@ def calibrate_ranges(layers: PreparedLayers, tokens: Tensor, description: str) -
 
 
 class StaticBlock(nn.Module):
-    """A block's graph, behind `Block`'s way of being called."""
+    """A block's graph, for any number of tokens."""
 
-    def __init__(self, architecture: Dense, name: str, graph: fx.GraphModule) -> None:
+    def __init__(self, architecture: LlamaKind, name: str, graph: fx.GraphModule) -> None:
         super().__init__()
         self.graph, self.kind = graph, architecture.attention_of(name)
-        self.no_past = (2, 1, 0, architecture.kv_heads, architecture.head_dim)
+        self.no_past = (1, architecture.kv_heads, architecture.head_dim, 0)
 
-    def forward(self, x: Tensor, cache: Cache | None = None, rope: Rope | None = None) -> Tensor:
-        if len(x) > 1:
-            if cache:
-                raise ValueError("With a cache, a static graph takes one sequence at a time.")
-            return torch.cat([self(each, None, rope) for each in x.split(1)])
-        cache = cache or NoCache(self.kind.window)
-        positions = torch.arange(cache.start + x.shape[1], device=x.device)
-        new = positions[cache.start :]
-        rope = rope or Rope.at(new, self.kind)
-        if isinstance(cache, EndToEnd):
-            sizes = cache.sizes
-            runs = zip(x.split(sizes, 1), cache.caches, rope.cos.split(sizes), rope.sin.split(sizes), strict=True)
-            return torch.cat([self(run, each, Rope(cos, sin)) for run, each, cos, sin in runs], 1)
-        tree = cache.mask() if isinstance(cache, Branching) else None
-        past = cache.past[:, :, : cache.start] if isinstance(cache, KVCache) and cache.start else None
-        keys, values = x.new_zeros(self.no_past) if past is None else past
-        keys, values, outputs = keys.permute(0, 2, 3, 1), values.transpose(1, 2), list[Tensor]()
+    def forward(self, x: Tensor) -> Tensor:
+        return torch.cat([self.read(each)[0] for each in x.split(1)])
+
+    def read(self, x: Tensor, past: Past | None = None, tree: Tree | None = None) -> tuple[Tensor, Past]:
+        """One sequence [1, T, D], after those tokens' keys and values, or one tree."""
+        keys, values = past or (x.new_zeros(self.no_past), x.new_zeros(self.no_past).mT)
+        order, outputs = range(keys.shape[3] + x.shape[1]), []
+        positions = torch.tensor(tree.positions if tree else order, device=x.device)
+        new, ancestors = positions[keys.shape[3] :], tree.mask(str(x.device)) if tree and tree.has_branches else None
+        rope = Rope.at(new, self.kind)
         for start in range(0, len(new), _QUERIES_AT_ONCE):  # the graph holds every score of a call
             chunk = slice(start, start + _QUERIES_AT_ONCE)
-            seen = visible(new[chunk], positions, self.kind.window) if tree is None else tree[chunk]
-            mask = torch.where(seen[:, : cache.start + chunk.stop], 0.0, MASKED)[None, None]
+            seen = visible(new[chunk], positions, self.kind.window)
+            seen = seen if ancestors is None else seen & ancestors[chunk]
+            mask = torch.where(seen[:, : keys.shape[3] + len(seen)], 0.0, MASKED)[None, None]
             output, *more = self.graph(x[:, chunk], rope.cos[chunk], rope.sin[chunk], mask, keys, values)
-            keys, values, outputs = torch.cat([keys, more[0]], 3), torch.cat([values, more[1]], 2), [*outputs, output]
-        if isinstance(cache, KVCache):
-            cache.remember(keys[..., cache.start :].permute(0, 3, 1, 2), values[:, :, cache.start :].transpose(1, 2))
-        return torch.cat(outputs, 1)
+            keys, values = torch.cat([keys, more[0]], 3), torch.cat([values, more[1]], 2)
+            outputs.append(output)
+        return torch.cat(outputs, 1), (keys, values)
 
 
 class _Rows(nn.Module):
@@ -136,8 +132,64 @@ class _Rows(nn.Module):
         return self.graph(x.reshape(1, -1, *x.shape[len(leading) :])).reshape(*leading, -1)
 
 
-def _wrap(architecture: Dense, part: str, graph: fx.GraphModule) -> nn.Module:
+def _wrap(architecture: LlamaKind, part: str, graph: fx.GraphModule) -> nn.Module:
     return _Rows(graph, int(part == HEAD)) if part in (EMBEDDING, HEAD) else StaticBlock(architecture, part, graph)
+
+
+def graph_of(layers: PreparedLayers, part: str) -> tuple[fx.GraphModule, dict[str, Product]]:
+    return layers.convert(part) if isinstance(layers, StaticLayers) else trace_part(layers, part)
+
+
+def runnable_part(layers: PreparedLayers, part: str) -> Any:
+    return _wrap(layers.architecture.llama, part, graph_of(layers, part)[0])
+
+
+class _AllGraphs(Whole):
+    def __init__(self, layers: PreparedLayers) -> None:
+        super().__init__()
+        self.embed, *self.blocks, self.head = (runnable_part(layers, part) for part in layers.architecture.parts)
+        self.layers, self.device = nn.ModuleList(self.blocks), layers.device
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        return nn.Sequential(self.embed, *self.blocks, self.head)(tokens)
+
+    def reader(self) -> Callable[[dict[int, list[int]]], Tensor]:
+        pasts: dict[int, Past] = {}
+
+        def read(texts: dict[int, list[int]]) -> Tensor:
+            (text,) = texts.values()
+            x = self.embed(torch.tensor([text[pasts[0][0].shape[3] if pasts else 0 :]], device=self.device))
+            for index, block in enumerate(self.blocks):
+                x, pasts[index] = block.read(x, pasts.get(index))
+            return self.head(x[:, -1])
+
+        return read
+
+
+class _Graphs(Runnable):
+    largest_tree = math.inf
+
+    def __init__(self, layers: PreparedLayers) -> None:
+        self.layers = layers
+
+    def hidden(self, tokens: Tensor, description: str) -> Tensor:
+        for part in track(self.layers.architecture.parts[:-1], description, "block"):
+            tokens = runnable_part(self.layers, part)(tokens)
+        return tokens
+
+    def hidden_of_trees(self, trees: list[Tree], description: str) -> Tensor:
+        embed = runnable_part(self.layers, EMBEDDING)
+        states = [embed(torch.tensor([tree.tokens], device=self.layers.device)) for tree in trees]
+        for name in track(self.layers.architecture.blocks, description, "block"):
+            block = runnable_part(self.layers, name)
+            states = [block.read(x, tree=tree)[0] for x, tree in zip(states, trees, strict=True)]
+        return torch.cat([x[0, tree.scored] for x, tree in zip(states, trees, strict=True)])
+
+    def head(self) -> nn.Module:
+        return runnable_part(self.layers, HEAD)
+
+    def whole(self) -> Whole:
+        return _AllGraphs(self.layers)
 
 
 class _Clamped(nn.Module):
@@ -170,8 +222,9 @@ class StaticLayers(PreparedLayers):
             observer.min_val, observer.max_val = torch.tensor(self.ranges[part][name], device=self.device)
         return convert_pt2e(graph), products
 
-    def part(self, name: str) -> nn.Module:
-        return _wrap(self.architecture.dense, name, self.convert(name)[0])
+    @property
+    def runnable(self) -> Runnable:
+        return _Graphs(self)
 
     def rounding(self, layer: str, side: str) -> Callable[[Tensor], Tensor]:
         assert self.plan.static

@@ -12,18 +12,16 @@ from torch import fx
 
 from workbench.base.isolation import peak_bytes
 from workbench.base.keys import digest
-from workbench.methods.graphs import Product, trace_part
-from workbench.methods.stages import PreparedLayers
-from workbench.methods.static import StaticLayers
-from workbench.model.architecture import Dense
-from workbench.model.decoder import Rope
-from workbench.recipes.recipe import EMBEDDING, HEAD
+from workbench.model.architecture import EMBEDDING, HEAD, Architecture
+from workbench.targets.executorch.decoder import Rope
+from workbench.targets.executorch.programs import chain, write_methods
+from workbench.targets.executorch.qnn import QNN
+from workbench.targets.executorch.qnn.graphs import Product
+from workbench.targets.executorch.qnn.htp_compiler import Method, compile_methods, compile_options, sdk_version
+from workbench.targets.executorch.qnn.htp_graph import Encoding, Graph, Value, encoding_of
+from workbench.targets.executorch.qnn.static import graph_of
 from workbench.targets.folder import PROGRAM
-from workbench.targets.lowering.htp_compiler import Method, compile_methods, compile_options, sdk_version
-from workbench.targets.lowering.htp_graph import Encoding, Graph, Value, encoding_of
-from workbench.targets.lowering.job import Job
-from workbench.targets.lowering.programs import chain, write_methods
-from workbench.targets.qnn import QNN
+from workbench.targets.job import Job
 
 Parts = Mapping[str, tuple[fx.GraphModule, Mapping[str, Product]]]
 _BINARY, _RECORD = "context.bin", "shard.json"
@@ -36,8 +34,8 @@ def write_program(job: Job, target: QNN, folder: Path, only_first: bool = False)
     methods = {"kv_forward": 1} | ({"prefill_forward": prefill} if prefill > 1 else {})
 
     def compile_shard(parts: list[str], out: Path) -> None:
-        began, graphs = time.perf_counter(), {part: _graph_of(job.layers, part) for part in parts}
-        built = {name: _build(plan.architecture.dense, graphs, tokens, context) for name, tokens in methods.items()}
+        began, graphs = time.perf_counter(), {part: graph_of(job.layers, part) for part in parts}
+        built = {name: _build(plan.architecture, graphs, tokens, context) for name, tokens in methods.items()}
         del graphs
         (out / _BINARY).write_bytes(compile_methods(built, options))
         record = {name: _signature(each) for name, each in built.items()}
@@ -56,7 +54,7 @@ def write_program(job: Job, target: QNN, folder: Path, only_first: bool = False)
     caches = [f"{role} {block}" for role in ("keys", "values") for block in blocks]
     inputs = ["tokens", *masks, "positions", *caches]
     outputs = ["logits" if "logits" in tensors else f"hidden {blocks[-1]}", *(f"new {name}" for name in caches)]
-    window = next((kind.window for kind in plan.architecture.dense.attention_kinds if kind.window), context)
+    window = next((kind.window for kind in plan.architecture.llama.attention_kinds if kind.window), context)
     metadata = job.metadata() | {"get_sliding_window": [window], "get_max_seq_len": [context]}
     if encoding := tensors[outputs[0]]["encoding"]:
         metadata |= {"get_logits_scale": [encoding[0]], "get_logits_zero_point": [encoding[1]]}
@@ -75,10 +73,6 @@ def write_program(job: Job, target: QNN, folder: Path, only_first: bool = False)
     } | ({"cost": records[0]["cost"]} if only_first else {})
 
 
-def _graph_of(layers: PreparedLayers, part: str) -> tuple[fx.GraphModule, dict[str, Product]]:
-    return layers.convert(part) if isinstance(layers, StaticLayers) else trace_part(layers, part)
-
-
 def _signature(method: Method) -> list[dict[str, Any]]:
     """What it reads, what it writes, and what the runner passes even if no block reads it."""
     ignored = {"mask": method.reads["window_mask"]} if "window_mask" in method.reads else {}
@@ -94,8 +88,8 @@ def _input_encoding(graph: fx.GraphModule, name: str) -> Encoding | None:
     return encoding_of(user.args) if "quantize_per_tensor" in str(user.target) else None
 
 
-def _build(a: Dense, parts: Parts, tokens: int, context: int) -> Method:
-    graph, past = Graph(), context - tokens
+def _build(architecture: Architecture, parts: Parts, tokens: int, context: int) -> Method:
+    a, order, graph, past = architecture.llama, architecture.parts, Graph(), context - tokens
     reads, writes = {"positions": Value((1, tokens), is_index=True)}, {}
     angles: dict[int, list[Value]] = {}
 
@@ -109,7 +103,7 @@ def _build(a: Dense, parts: Parts, tokens: int, context: int) -> Method:
     if first == EMBEDDING:
         x = reads["tokens"] = Value((1, tokens), is_index=True)
     else:
-        x = reads[f"hidden {a.parts[a.parts.index(first) - 1]}"] = Value((1, tokens, a.width))
+        x = reads[f"hidden {order[order.index(first) - 1]}"] = Value((1, tokens, a.width))
     for name, part in parts.items():
         if name in (EMBEDDING, HEAD):
             (x,) = graph.run(*part, x)
@@ -126,5 +120,5 @@ def _build(a: Dense, parts: Parts, tokens: int, context: int) -> Method:
             *part, x, *angles[kind], mask, keys, values
         )
     writes["logits" if last == HEAD else f"hidden {last}"] = x
-    order = {operation.output: index for index, operation in enumerate(graph.operations)}
-    return Method(graph, reads, dict(sorted(writes.items(), key=lambda item: order[item[1]])))
+    made = {operation.output: index for index, operation in enumerate(graph.operations)}
+    return Method(graph, reads, dict(sorted(writes.items(), key=lambda item: made[item[1]])))

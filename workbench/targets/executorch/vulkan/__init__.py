@@ -1,10 +1,9 @@
 """Vulkan, ExecuTorch's backend for Android's GPUs."""
 
 from workbench.base.errors import UserError
-from workbench.model.architecture import Architecture
-from workbench.model.plan import Plan
-from workbench.recipes.formats import Int, spell_format
-from workbench.recipes.recipe import EMBEDDING
+from workbench.formats import Int, spell_format
+from workbench.model.architecture import EMBEDDING, Architecture
+from workbench.recipes.plan import Plan
 from workbench.targets.executorch import ExecuTorch
 from workbench.targets.target import Lengths, is_symmetric
 
@@ -13,6 +12,7 @@ _GROUPS = (32, 64, 128)  # the int8 kernel gives wrong sums for larger groups
 
 class Vulkan(ExecuTorch):
     name, title, delegate = "vulkan", "Vulkan", "VulkanBackend"
+    writer = "executorch.vulkan.write"
     runs_on = "Use a phone, or an ExecuTorch that is built with EXECUTORCH_BUILD_VULKAN."
 
     def format_refusal(self, plan: Plan) -> str | None:
@@ -39,7 +39,7 @@ class Vulkan(ExecuTorch):
     def lengths(self, architecture: Architecture, context: int | None, prefill: int | None) -> Lengths:
         lengths = super().lengths(architecture, context, prefill)
         if (
-            window := min(kind.window or lengths.context for kind in architecture.dense.attention_kinds)
+            window := min(kind.window or lengths.context for kind in architecture.llama.attention_kinds)
         ) < lengths.context:
             raise UserError(
                 f"Vulkan's attention has no sliding window, and this model's is {window} tokens. "

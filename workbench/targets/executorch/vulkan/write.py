@@ -8,15 +8,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from workbench.methods.codes import Codes
-from workbench.methods.layers import Linear
-from workbench.methods.stages import Slices, torchao_tensor
-from workbench.recipes.formats import Int
-from workbench.targets.kernels import load_kernels
-from workbench.targets.lowering.attention import FloatAttention
-from workbench.targets.lowering.job import Job
-from workbench.targets.lowering.layers import ExportLayers
-from workbench.targets.lowering.whole import WholeModel, write_whole
+from workbench.formats import Int
+from workbench.formats.codes import Codes
+from workbench.stages.layers import Linear
+from workbench.stages.quantized import Slices, torchao_tensor
+from workbench.targets.executorch.attention import FloatAttention
+from workbench.targets.executorch.kernels import load_kernels
+from workbench.targets.executorch.layers import ExportLayers
+from workbench.targets.executorch.whole import WholeModel, write_whole
+from workbench.targets.job import Job
 from workbench.targets.target import Target
 
 _INT8_OUTPUTS = 16384  # the widest texture. For up to four times that, the runtime asks for a shader that it lacks.
@@ -60,7 +60,7 @@ class VulkanLayers(ExportLayers):
         return Linear(torchao_tensor(codes, int8_activations=any(each for _, each in self.plan.schemes.values())), bias)
 
     def norm(self, name: str) -> nn.Module:
-        return _Norm(self.tensor(f"{name}.weight"), self.architecture.dense.norm_eps)
+        return _Norm(self.tensor(f"{name}.weight"), self.architecture.norm_eps)
 
 
 class VulkanAttention(FloatAttention):

@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass
 
-from workbench.model.plan import Plan
-from workbench.recipes.formats import Format, Int, spell_format
-from workbench.recipes.recipe import EMBEDDING
-from workbench.targets.executorch import ExecuTorch
+from workbench.formats import Format, Int, spell_format
+from workbench.model.architecture import EMBEDDING
+from workbench.recipes.plan import Plan
+from workbench.targets.executorch import ExecuTorch, vectors
 from workbench.targets.target import Size, is_symmetric
 
 DENSE_HADAMARD = 64  # up to this size, a transform is a product inside the delegate
@@ -17,7 +17,7 @@ _PROGRAM_BYTES_PER_PART, _BYTES_PER_ADAPTER, _BYTES_PER_BLOCK_FOR_CACHE = 32_000
 @dataclass(frozen=True)
 class XNNPACK(ExecuTorch):
     name, title, delegate = "xnnpack", "XNNPACK", "XnnpackBackend"
-    lowers_warm = True
+    writer, lowers_warm = "executorch.xnnpack.write", True
     single_file: bool = False  # the weights are in the program, as the runner for iOS needs
 
     def format_refusal(self, plan: Plan) -> str | None:
@@ -55,9 +55,9 @@ class XNNPACK(ExecuTorch):
         return super().layer_mb(plan, layer, weights) + copy / 1e6
 
     def size(self, plan: Plan) -> Size:
-        a, most = plan.architecture.dense, super().size(plan).least
+        a, most = plan.architecture, super().size(plan).least
         least = most - self.layer_mb(plan, EMBEDDING) + super().layer_mb(plan, EMBEDDING)  # it may have only the copy
-        floats = sum(a.vectors().values()) + plan.added_floats + a.head_dim**2 + a.width
+        floats = sum(vectors(a).values()) + plan.added_floats + a.llama.head_dim**2 + a.width
         floats += sum(min(block, DENSE_HADAMARD) ** 2 for block in set(plan.hadamards.values()))
         per_part = _PROGRAM_BYTES_PER_PART + (_BYTES_PER_BLOCK_FOR_CACHE if plan.recipe.kv_cache else 0)
         most += (4 * floats + per_part * len(a.parts) + _BYTES_PER_ADAPTER * len(plan.adapters)) / 1e6

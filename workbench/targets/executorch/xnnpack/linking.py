@@ -1,6 +1,6 @@
 """Link an XNNPACK program from lowered pieces.
 
-A piece is lowered once, by the stock pipeline, and saved as a template whose constants are all looked up by key.
+A piece is lowered once, by the stock evaluator, and saved as a template whose constants are all looked up by key.
 Linking lays templates end to end in one method, and points each copy at its own weights.
 """
 
@@ -27,9 +27,9 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 from torch.export import ExportedProgram
 
+from workbench.targets.executorch.programs import ALIGNMENT, allocate, new_method, write_methods, write_with_weights
 from workbench.targets.folder import PROGRAM, WEIGHTS
-from workbench.targets.lowering.job import Metadata
-from workbench.targets.lowering.programs import ALIGNMENT, allocate, new_method, write_methods, write_with_weights
+from workbench.targets.job import Metadata
 
 _KEY = re.compile(rb"[0-9a-f]{64}")  # how an XNNPACK graph names its data
 

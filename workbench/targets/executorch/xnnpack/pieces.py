@@ -5,13 +5,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from workbench.model.architecture import Dense
-from workbench.model.caches import visible
-from workbench.model.decoder import Block, Embed, Head, Rope
-from workbench.model.plan import Plan
-from workbench.recipes.recipe import EMBEDDING, HEAD
-from workbench.targets.lowering.attention import FloatAttention, Int8Attention, OneCall
-from workbench.targets.lowering.layers import ExportLayers, TanhGELU, Weights
+from workbench.model.architecture import EMBEDDING, HEAD
+from workbench.model.llama_kind import LlamaKind
+from workbench.recipes.plan import Plan
+from workbench.targets.executorch.attention import FloatAttention, Int8Attention, OneCall
+from workbench.targets.executorch.decoder import Block, Embed, Head, Rope, visible
+from workbench.targets.executorch.layers import ExportLayers, TanhGELU, Weights
 from workbench.targets.target import Lengths
 
 
@@ -23,7 +22,7 @@ class Piece(nn.Module):
     uses_length = False  # whether any operator takes the number of tokens as an argument
 
 
-def _signals(architecture: Dense, kind: int, lengths: Lengths) -> list[str]:
+def _signals(architecture: LlamaKind, kind: int, lengths: Lengths) -> list[str]:
     """What the first piece computes once for all the blocks of one attention kind."""
     window = architecture.attention_kinds[kind].window
     return [f"cos{kind}", f"sin{kind}"] + ([f"mask{kind}"] if window and window < lengths.context else [])
@@ -32,7 +31,7 @@ def _signals(architecture: Dense, kind: int, lengths: Lengths) -> list[str]:
 class EmbedPiece(Piece):
     uses_length = True
 
-    def __init__(self, architecture: Dense, layers: ExportLayers, lengths: Lengths) -> None:
+    def __init__(self, architecture: LlamaKind, layers: ExportLayers, lengths: Lengths) -> None:
         super().__init__()
         self.embed, self.kinds, self.context = (
             Embed(architecture, layers),
@@ -56,9 +55,9 @@ class EmbedPiece(Piece):
 
 
 class BlockPiece(Piece):
-    def __init__(self, architecture: Dense, layers: ExportLayers, lengths: Lengths, name: str) -> None:
+    def __init__(self, architecture: LlamaKind, layers: ExportLayers, lengths: Lengths, name: str) -> None:
         super().__init__()
-        self.block, self.is_last = Block(architecture, name, layers), name == architecture.blocks[-1]
+        self.block, self.is_last = Block(architecture, name, layers), name == layers.plan.architecture.blocks[-1]
         if architecture.activation == "gelu_pytorch_tanh":
             self.block.mlp.activation = TanhGELU()
         self.reads = ["hidden", "position", *_signals(architecture, architecture.attention_kind(name), lengths)]
@@ -77,7 +76,7 @@ class BlockPiece(Piece):
 
 
 class HeadPiece(Piece):
-    def __init__(self, architecture: Dense, layers: ExportLayers) -> None:
+    def __init__(self, architecture: LlamaKind, layers: ExportLayers) -> None:
         super().__init__()
         self.head, self.reads, self.writes = Head(architecture, layers), ["last"], ["logits"]
 
@@ -86,14 +85,14 @@ class HeadPiece(Piece):
 
 
 def build_piece(plan: Plan, part: str, weights: Weights, lengths: Lengths) -> Piece:
-    architecture, layers = plan.architecture.dense, ExportLayers(plan, weights)
+    architecture, layers = plan.architecture.llama, ExportLayers(plan, weights)
     if part == EMBEDDING:
         return EmbedPiece(architecture, layers, lengths)
     return HeadPiece(architecture, layers) if part == HEAD else BlockPiece(architecture, layers, lengths, part)
 
 
 def example_inputs(
-    architecture: Dense, names: list[str], lengths: Lengths
+    architecture: LlamaKind, names: list[str], lengths: Lengths
 ) -> tuple[tuple[Tensor, ...], tuple[dict[int, Any] | None, ...]]:
     """Inputs to trace with, and which axis of each holds the tokens."""
     count, varying = lengths.prefill, torch.export.Dim("tokens", min=1, max=lengths.prefill)

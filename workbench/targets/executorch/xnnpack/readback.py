@@ -8,19 +8,19 @@ import torch
 from torch import Tensor
 
 from workbench.base.errors import UserError, first_line
-from workbench.methods.codes import Codes
-from workbench.methods.layers import Derived, FloatLayers
-from workbench.methods.stages import ConvertedLayers, PreparedLayers
-from workbench.methods.storage import load_tensors, save_tensors
+from workbench.formats.codes import Codes
+from workbench.stages.layers import Derived, FloatLayers
+from workbench.stages.quantized import ConvertedLayers, PreparedLayers
+from workbench.stages.storage import load_tensors, save_tensors
+from workbench.targets.executorch.layers import BRIDGE, packed_values, part_weights, unpacked_values
 from workbench.targets.folder import PROGRAM, weights_file
-from workbench.targets.lowering.layers import BRIDGE, packed_values, part_weights, unpacked_values
 from workbench.targets.target import FUSED
 
 
 def find_differences(layers: PreparedLayers, folder: Path, out: Path) -> Iterator[str]:
     """Save to `out` each tensor that the export holds differently from `layers`. Yields after each part."""
-    from workbench.targets.lowering.linking import WeightsFile
-    from workbench.targets.lowering.xnnpack import part_constants, stored_scales
+    from workbench.targets.executorch.xnnpack.linking import WeightsFile
+    from workbench.targets.executorch.xnnpack.write import part_constants, stored_scales
 
     path = weights_file(folder) or folder / PROGRAM
     try:
@@ -63,7 +63,7 @@ def _apart(layers: FloatLayers, name: str, tensor: Tensor) -> dict[str, Tensor]:
 class _Floats(Derived):
     def __init__(self, base: FloatLayers, different: dict[str, Tensor]) -> None:
         super().__init__(base)
-        self.different = different
+        self.different, self.has_new_basis = different, True
 
     def weight(self, name: str) -> Tensor:
         return self.different[f"{name}.weight"] if f"{name}.weight" in self.different else super().weight(name)

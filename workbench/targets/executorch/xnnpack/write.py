@@ -15,20 +15,21 @@ from torch._export import utils as export_utils
 
 from workbench.base.isolation import collector_paused
 from workbench.base.keys import digest
-from workbench.methods.codes import Codes, storable
-from workbench.model.architecture import Dense
-from workbench.model.plan import Plan
-from workbench.recipes.formats import spell_format
-from workbench.recipes.recipe import EMBEDDING, HEAD
+from workbench.formats import spell_format
+from workbench.formats.codes import Codes, storable
+from workbench.model.architecture import EMBEDDING, HEAD, part_of
+from workbench.model.llama_kind import LlamaKind
+from workbench.recipes.plan import Plan
+from workbench.targets.executorch import vectors
+from workbench.targets.executorch.kernels import load_kernels
+from workbench.targets.executorch.layers import BRIDGE, Weights, fuse, packed_values, part_weights
+from workbench.targets.executorch.programs import cpu_operators
+from workbench.targets.executorch.xnnpack import XNNPACK
+from workbench.targets.executorch.xnnpack.linking import Constant, Linker, Template, save_template
+from workbench.targets.executorch.xnnpack.pieces import Piece, build_piece, example_inputs
 from workbench.targets.folder import lowering_version
-from workbench.targets.kernels import load_kernels
-from workbench.targets.lowering.job import Job
-from workbench.targets.lowering.layers import BRIDGE, Weights, fuse, packed_values, part_weights
-from workbench.targets.lowering.linking import Constant, Linker, Template, save_template
-from workbench.targets.lowering.pieces import Piece, build_piece, example_inputs
-from workbench.targets.lowering.programs import cpu_operators
+from workbench.targets.job import Job
 from workbench.targets.target import Lengths
-from workbench.targets.xnnpack import XNNPACK
 
 
 def write_program(job: Job, target: XNNPACK, folder: Path) -> Iterator[dict[str, Any]]:
@@ -46,7 +47,7 @@ def write_program(job: Job, target: XNNPACK, folder: Path) -> Iterator[dict[str,
         yield layout | {"cpu_operators": cpu_operators(linker.plan)}
 
 
-def trace(piece: Piece, architecture: Dense, lengths: Lengths) -> torch.export.ExportedProgram:
+def trace(piece: Piece, architecture: LlamaKind, lengths: Lengths) -> torch.export.ExportedProgram:
     """Symbolic shapes make lowering three times slower, so only a piece that needs them gets them."""
     inputs, axes = example_inputs(architecture, piece.reads, lengths)
     with torch.no_grad():
@@ -62,23 +63,25 @@ def _lower(plan: Plan, part: str, lengths: Lengths, folder: Path) -> None:
     # In every pass, torch lists all operators again for each namespace, in case one has been added.
     list_once = patch.object(export_utils, "_materialize_cpp_cia_ops", cache(export_utils._materialize_cpp_cia_ops))
     with list_once, collector_paused():
-        traced = trace(piece, plan.architecture.dense, lengths)
+        traced = trace(piece, plan.architecture.llama, lengths)
         save_template(traced, part_constants(part, weights), piece.reads, piece.writes, folder)
 
 
 def _graph_key(plan: Plan, part: str, lengths: Lengths) -> str:
-    architecture = plan.architecture.dense
-    role = part if part in (EMBEDDING, HEAD) else (architecture.attention_kind(part), part == architecture.blocks[-1])
-    layers = [(*map(spell_format, plan.schemes[name]), plan.adapters.get(name)) for name in architecture.matrices(part)]
-    online = plan.hadamards, part == HEAD and plan.has_bridge, spell_format(plan.recipe.kv_cache)
-    return digest(architecture.model_dump(exclude={"layer_kinds"}), role, layers, online, lengths, lowering_version())
+    a = plan.architecture
+    role = part if part in (EMBEDDING, HEAD) else (a.llama.attention_kind(part), part == a.blocks[-1])
+    layers = [(*map(spell_format, plan.schemes[name]), plan.adapters.get(name)) for name in a.matrices(part)]
+    sites = {site.removeprefix(part): size for site, size in plan.hadamards.items() if part_of(site) == part}
+    online = sites, part == HEAD and plan.has_bridge, spell_format(plan.recipe.kv_cache)
+    shapes = a.llama.model_dump(exclude={"layer_kinds"}), a.vocabulary, [n.removeprefix(part) for n in vectors(a, part)]
+    return digest(shapes, role, layers, online, lengths, lowering_version())
 
 
 def _stand_ins(plan: Plan, part: str) -> Weights:
     """Random weights. Real ones can be equal or all zero, and would then be merged or optimized away."""
     generator = torch.Generator().manual_seed(0)
     weights: dict[str, Tensor | Codes] = {
-        name: torch.rand(size, generator=generator) for name, size in plan.architecture.dense.vectors(part).items()
+        name: torch.rand(size, generator=generator) for name, size in vectors(plan.architecture, part).items()
     }
     for layer, (rows, columns) in plan.architecture.matrices(part).items():
         if format := plan.schemes[layer].weights:

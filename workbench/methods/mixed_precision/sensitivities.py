@@ -5,14 +5,14 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch import Tensor
 
-from workbench.methods.calibration import distrust, float_inputs, gram, token_factors
-from workbench.methods.gptq import Solver
-from workbench.methods.layers import FloatLayers
-from workbench.methods.rounding import round_weight
-from workbench.model.plan import Plan
-from workbench.recipes.formats import Format
-from workbench.recipes.options import GPTQ
-from workbench.recipes.recipe import EMBEDDING, HEAD
+from workbench.formats import Format
+from workbench.formats.rounding import round_weight
+from workbench.methods.gptq import GPTQ
+from workbench.methods.gptq.solver import Solver
+from workbench.model.architecture import EMBEDDING, HEAD
+from workbench.recipes.plan import Plan
+from workbench.stages.layers import FloatLayers
+from workbench.toolkit.inputs import distrust, float_inputs, gram, token_factors
 
 _MOST_WINDOWS = 32
 

@@ -7,22 +7,21 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from workbench.analysis import diagnosis as rows
 from workbench.base.isolation import stream_warm
 from workbench.base.keys import digest, version_of
 from workbench.base.progress import track
-from workbench.base.store import Arrays
 from workbench.base.values import Row
+from workbench.checks.diagnosis import findings as rows
 from workbench.display.diagnosis import Diagnosis
+from workbench.evaluate.evaluator import Evaluator
 from workbench.measure.requests import Prompt, Query, shared_length
 from workbench.measure.statistics import by_window, mean_interval
+from workbench.quantize.model import Quantized
 from workbench.runtimes.launch import Runtime
-from workbench.steps.builder import Builder
-from workbench.steps.pipeline import Pipeline
 from workbench.targets.folder import files_key, lowering_version
 
 if TYPE_CHECKING:
-    from workbench.methods.layers import FloatLayers
+    from workbench.stages.layers import FloatLayers
 
 _LAYER_WINDOW, _LONG_WINDOWS = 256, 3
 _PROMPTS, _PROMPT_TOKENS, _NEW_TOKENS = 3, 24, 24
@@ -32,8 +31,8 @@ _PROMPTS, _PROMPT_TOKENS, _NEW_TOKENS = 3, 24, 24
 class Diagnoser:
     """`stage` comes after `against`. `runtime` has the export, for the device stage."""
 
-    pipeline: Pipeline
-    model: Builder
+    evaluator: Evaluator
+    model: Quantized
     stage: str
     against: str
     runtime: Runtime | None
@@ -51,7 +50,7 @@ class Diagnoser:
             verdict += f" The KV cache is rounded too, which is in no layer's cost. The whole stage has KL {kl:.3g}."
         method = (
             "{}. Layers are costed on {} windows of {} tokens".format(
-                self.pipeline.texts.evaluation.name, *layers["windows"]
+                self.evaluator.texts.evaluation.name, *layers["windows"]
             )
             + ": all from gradients, to second order, and the costliest by running the model with only that layer "
             "changed. Weights and activations are from gradients. Costs do not add up exactly, since errors interact. "
@@ -77,22 +76,22 @@ class Diagnoser:
         )
 
     def _stored(self, what: str, compute: Any, *inputs: Any) -> Any:
-        stages = [self.pipeline.engine(self.model, each, self.runtime).key for each in (self.against, self.stage)]
-        code = version_of(".steps", ".analysis.diagnosis", ".targets", ".measure", "transformers")
+        stages = [self.evaluator.engine(self.model, each, self.runtime).key for each in (self.against, self.stage)]
+        code = version_of(".checks.diagnosis", ".evaluate", ".targets", ".measure", "transformers")
         key = digest(what, self.model.key, stages, self.model.checkpoint.tokenizer_key, code, inputs)
-        return self.pipeline.store.json("diagnoses", key, compute)
+        return self.evaluator.store.json("diagnoses", key, compute)
 
     def _after(self) -> tuple[FloatLayers, list[str]]:
         """The device stage's layers are the file's weights, read back."""
         if not self.runtime:
             return self.model.layers(self.stage), []
-        from workbench.targets.lowering.readback import shipped_layers
+        from workbench.targets.executorch.xnnpack.readback import shipped_layers
 
-        store, folder, parts = self.pipeline.store, self.runtime.folder, self.model.plan.architecture.parts
+        store, folder, parts = self.evaluator.store, self.runtime.folder, self.model.plan.architecture.parts
 
         def read(out: Path) -> None:
             job = (
-                "workbench.targets.lowering.readback:find_differences",
+                "workbench.targets.executorch.xnnpack.readback:find_differences",
                 self.model.layers("prepare", "cpu"),
                 folder,
                 out,
@@ -105,12 +104,12 @@ class Diagnoser:
 
     def _layers(self, windows: int) -> Row:
         """ "layers" and "blocks" as rows, and the tensors that are "different" in the exported file."""
-        model, name, evaluation = self.model, self.model.name, self.pipeline.texts.evaluation.tokens
+        model, name, evaluation = self.model, self.model.name, self.evaluator.texts.evaluation.tokens
         tokens = evaluation[:: max(1, len(evaluation) // windows)][:windows, :_LAYER_WINDOW].copy()
 
         def compute() -> Row:
-            from workbench.methods.backprop import wants_checkpointing
-            from workbench.steps.probe import follow_error, measure_costs, predict_costs
+            from workbench.checks.diagnosis.probe import follow_error, measure_costs, predict_costs
+            from workbench.toolkit.backprop import wants_checkpointing
 
             plan, (after, different) = model.plan, self._after()
             carrier = model.equivalent() if self.against == "float" else model.layers("prepare")
@@ -127,29 +126,16 @@ class Diagnoser:
 
     def _tokens(self, context: int) -> Row:
         """ "positions" and the worst "tokens" as rows, and the "kl" of the whole stage."""
-        pipeline, name = self.pipeline, self.model.name
-        tokens = pipeline.texts.long_evaluation(_LONG_WINDOWS, context).tokens
+        evaluator = self.evaluator
+        windows = evaluator.texts.long_evaluation(_LONG_WINDOWS, context)
+        tokens = windows.tokens
 
         def compute() -> Row:
-            from workbench.steps.scoring import Reference, hidden_states, score_program, score_stage
-
-            before = pipeline.layers(self.model, self.against)
-
-            def run_before() -> Arrays:
-                return {"hidden": hidden_states(before, tokens, f"{name}: running {self.against}")}
-
-            engine = pipeline.engine(self.model, self.against)  # the float one is every recipe's
-            key = digest(engine.key, version_of(".steps.scoring"), tokens.tolist())
-            reference = Reference(before, engine.store.arrays("references", key, run_before)["hidden"])
-            if self.runtime:
-                scores = score_program(self.runtime, reference, tokens, f"{name}: scoring device")
-            else:
-                after = self.model.layers(self.stage)
-                hidden = hidden_states(after, tokens, f"{name}: running {self.stage}")
-                scores = score_stage(after, hidden, reference, tokens, f"{name}: scoring {self.stage}")
+            before = evaluator.stage(self.model, self.against)
+            scores = evaluator.engine(self.model, self.stage, self.runtime).scores(windows, before)
             return {
                 "positions": rows.position_rows(scores["kl"]),
-                "tokens": rows.token_rows(scores, tokens, pipeline.checkpoint.tokenizer.decode),
+                "tokens": rows.token_rows(scores, tokens, evaluator.checkpoint.tokenizer.decode),
                 "kl": mean_interval(by_window(scores["kl"])).clipped(0),
             }
 
@@ -157,15 +143,16 @@ class Diagnoser:
 
     def _generations(self, texts: list[str] | None, context: int) -> list[Row]:
         """Greedy text from both stages. Each side is split into what they share, the first difference, and the rest."""
-        pipeline, checkpoint = self.pipeline, self.pipeline.checkpoint
-        openings = pipeline.texts.evaluation.tokens[:_PROMPTS, : min(_PROMPT_TOKENS, context // 2)].tolist()
+        evaluator, checkpoint = self.evaluator, self.evaluator.checkpoint
+        openings = evaluator.texts.evaluation.tokens[:_PROMPTS, : min(_PROMPT_TOKENS, context // 2)].tolist()
 
         def compute() -> list[Row]:
             tokenizer, ends = checkpoint.tokenizer, checkpoint.special_tokens["eos_ids"]
             starts = openings if texts is None else [Query.of(tokenizer, text).tokens for text in texts]
             prompts = [Prompt(tokens, min(_NEW_TOKENS, context // 2), ends) for tokens in starts]
             sides = [
-                pipeline.engine(self.model, each, self.runtime).generate(prompts) for each in (self.against, self.stage)
+                evaluator.engine(self.model, each, self.runtime).generate(prompts)
+                for each in (self.against, self.stage)
             ]
             found = []
             for index, pair in enumerate(zip(*sides, strict=True)):

@@ -8,17 +8,16 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from workbench.base.progress import track
+from workbench.evaluate.inference import LOGITS_AT_ONCE
+from workbench.formats import Format
+from workbench.formats.codes import round_activations
 from workbench.measure.metrics import score_tokens
-from workbench.methods.codes import round_activations
-from workbench.methods.importance import Watched, backpropagate
-from workbench.methods.layers import FloatLayers, Relayed
-from workbench.methods.speed import linear
-from workbench.methods.static import StaticLayers
-from workbench.model.architecture import Dense, part_of
-from workbench.model.network import Walk, batches
-from workbench.recipes.formats import Format
-from workbench.recipes.recipe import EMBEDDING, HEAD
-from workbench.steps.scoring import LOGITS_AT_ONCE
+from workbench.model.architecture import EMBEDDING, HEAD
+from workbench.model.walk import Walk
+from workbench.stages.layers import FloatLayers, Relayed
+from workbench.stages.speed import linear
+from workbench.targets.executorch.qnn.static import StaticLayers
+from workbench.toolkit.importance import Watched, backpropagate
 
 _RUN = 8  # tokens whose effects are summed before squaring, since an error that repeats adds up through attention
 
@@ -92,34 +91,13 @@ def predict_costs(
     return costed.found
 
 
-class _Swapped(Relayed):
-    def __init__(self, base: FloatLayers, other: FloatLayers, layer: str) -> None:
+class _OtherHead(Relayed):
+    def __init__(self, base: FloatLayers, other: FloatLayers) -> None:
         super().__init__(base)
-        self.other, self.layer = other, layer
+        self.other = other
 
-    def module(self, kind: str, name: str) -> nn.Module:
-        return getattr(self.other if name == self.layer else self.base, kind)(name)
-
-
-def _hidden_with_swaps(
-    before: FloatLayers, after: FloatLayers, layers: list[str], tokens: Tensor, description: str
-) -> tuple[Tensor, dict[str, Tensor]]:
-    """The head's input as it was, and with each of these layers swapped. Dense models share the work before each."""
-    if not isinstance(before.architecture, Dense):
-        models = {layer: _Swapped(before, after, layer) for layer in layers if layer != HEAD}
-        changed = {layer: each.network.hidden(tokens, description) for layer, each in models.items()}
-        return before.network.hidden(tokens, description), changed
-
-    def run(part: nn.Module, x: Tensor) -> Tensor:
-        return torch.cat([part(batch) for batch in batches(x)])
-
-    wanted, changed = tokens, {}
-    for name in track([EMBEDDING, *before.architecture.blocks], description, "block"):
-        part, here = before.part(name), (layer for layer in layers if part_of(layer) == name)
-        changed = {layer: run(part, x) for layer, x in changed.items()}
-        changed |= {layer: run(_Swapped(before, after, layer).part(name), wanted) for layer in here}
-        wanted = run(part, wanted)
-    return wanted, changed
+    def linear(self, name: str) -> nn.Module:
+        return self.other.linear(name)
 
 
 @torch.no_grad()
@@ -127,9 +105,10 @@ def measure_costs(
     before: FloatLayers, after: FloatLayers, layers: list[str], tokens: np.ndarray, description: str
 ) -> dict[str, np.ndarray]:
     """The KL by window of really swapping each of these layers, alone."""
-    wanted, changed = _hidden_with_swaps(before, after, layers, torch.from_numpy(tokens).to(before.device), description)
+    swapped, windows = [layer for layer in layers if layer != HEAD], torch.from_numpy(tokens).to(before.device)
+    wanted, changed = before.network.hidden_with_swaps(after, swapped, windows, description)
     head, kl = before.network.head(), {layer: list[Tensor]() for layer in layers}
-    heads = {HEAD: _Swapped(before, after, HEAD).network.head()} if HEAD in layers else {}
+    heads = {HEAD: _OtherHead(before, after).network.head()} if HEAD in layers else {}
     size = LOGITS_AT_ONCE // before.architecture.vocabulary
     for rows in track(torch.arange(tokens.size, device=before.device).split(size), description, "batch"):
         reference = head(wanted.flatten(0, 1)[rows])
@@ -149,7 +128,7 @@ def follow_error(
     blocks = {}
 
     def rows(walk: Walk) -> Tensor:
-        return torch.cat([x.flatten(0, -2) for x in walk.inputs])
+        return torch.cat([x.flatten(0, -2) for x in walk.inputs()])
 
     def error() -> float:
         return _relative_error(rows(second) - (wanted := rows(first)), wanted)
@@ -160,8 +139,6 @@ def follow_error(
         return {"input_error": error(), **outlier}
 
     for block in track(before.architecture.blocks, description, "block"):
-        for walk in walks:
-            walk.enter(block)
         while layers := (first.advance(), second.advance(first))[0]:
             inputs |= dict.fromkeys(layers, describe())
         blocks[block] = error()

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from workbench.analysis.parity import ABSOLUTE_TOLERANCE, RELATIVE_TOLERANCE
 from workbench.base.values import Row
+from workbench.checks.parity.verdict import ABSOLUTE_TOLERANCE, RELATIVE_TOLERANCE
 from workbench.measure.statistics import mean_interval
 
 IDENTITY = ("model", "recipe", "target", "context", "prefill")

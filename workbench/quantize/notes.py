@@ -4,25 +4,15 @@ import re
 from collections import Counter
 from typing import Any
 
+from workbench.formats import spell_format
 from workbench.measure.statistics import Interval
-from workbench.model.architecture import Discovered
-from workbench.model.plan import Plan
-from workbench.recipes.formats import spell_format
-from workbench.recipes.options import OnlineHadamard
+from workbench.recipes.plan import Plan
 
 
 def of_plan(plan: Plan) -> list[str]:
     notes = [plan.released.note] if plan.released else []
-    architecture, recipe = plan.architecture, plan.recipe
-    if isinstance(architecture, Discovered):
-        notes += _of_a_discovered_model(plan, architecture)
-    elif isinstance(recipe.rotation, OnlineHadamard):
-        notes.append(f"Rotations: R2 (fixed), and online Hadamards at {', '.join(plan.hadamards) or 'no site'}.")
-    elif recipe.rotation:
-        fused = "learned" if plan.learns_rotation else "fixed"
-        applied = [f"{name} ({fused if name in ('R1', 'R2') else 'online'})" for name in plan.rotations]
-        omitted = "".join(f" No {name}: {reason}." for name, reason in plan.omitted_rotations.items())
-        notes.append(f"Rotations: {', '.join(applied) or 'none'}.{omitted}")
+    notes += [note for method in plan.recipe.methods for note in method.notes(plan)]
+    notes += _left_in_float(plan) if plan.is_quantized else []
     if plan.chosen:
         counts = Counter(spell_format(weights) for weights, _ in plan.schemes.values())
         notes.append(f"Layers by format: {', '.join(f'{count} {name}' for name, count in counts.most_common())}.")
@@ -31,26 +21,15 @@ def of_plan(plan: Plan) -> list[str]:
     return notes
 
 
-def _of_a_discovered_model(plan: Plan, architecture: Discovered) -> list[str]:
-    notes, recipe = [], plan.recipe
-    if omitted := ["rotations"] * bool(recipe.rotation) + ["channel scales"] * bool(recipe.scaling):
-        notes.append(
-            f"No {' or '.join(omitted)} were applied: they need a model of the Llama kind, and {architecture.obstacle}."
-        )
-    if plan.ranks and architecture.banks:
-        notes.append("The experts have no adapters.")
-    for reason, names in architecture.left_in_float.items() if plan.is_quantized else ():
+def _left_in_float(plan: Plan) -> list[str]:
+    notes, architecture = [], plan.architecture
+    for reason, names in architecture.left_in_float.items():
         inner = (re.sub(r"^.*?\.\d+\.", "", name.removesuffix(".weight")) for name in names)
         kinds = list(dict.fromkeys(re.sub(r"\b\d+\b", "*", name) for name in inner))
         share = sum(architecture.floats[name] for name in names) / plan.parameters
         listed = ", ".join(kinds[:4]) + f" and {len(kinds) - 4} more" * (len(kinds) > 4)
         notes.append(f"{100 * share:.2g}% of the weights stay in float as {reason}: {listed}.")
     return notes
-
-
-def of_moved_codes(count: int) -> list[str]:
-    moved = f"{count:,} of the rounding function's codes are not in the format, and became the nearest that are."
-    return [moved] if count else []
 
 
 def of_training(what: str, history: dict[str, Any]) -> str:

@@ -18,7 +18,7 @@ _NEW_TOKENS = 24
 def check_text(source: Checkpoint, runtime: Runtime, can_run: bool, store: Store) -> Row:
     """The "tokenizer_fault", if there is one. Otherwise the "prompt" and its "text", or else the "runner_fault"."""
     folder, target, found = runtime.folder, runtime.target, dict.fromkeys(["prompt", "text", "runner_fault"])
-    code = version_of(".steps.shipped_text", ".measure", ".targets", "transformers", "tokenizers")
+    code = version_of(".checks.parity.text", ".measure", ".targets", "transformers", "tokenizers")
     key = digest(source.tokenizer_key, tokenizer_key(folder, store), repr(target), code)
 
     def read() -> str | None:

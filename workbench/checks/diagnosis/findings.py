@@ -8,12 +8,15 @@ import numpy as np
 
 from workbench.base.store import Arrays
 from workbench.base.values import Row
+from workbench.formats import Format, Int, Static, spell_format
 from workbench.measure.statistics import mean_interval
-from workbench.model.architecture import part_of
-from workbench.model.plan import Plan
-from workbench.recipes.formats import Format, Int, Static, spell_format
-from workbench.recipes.options import GPTQ, HQQ, PEFT, Nearest, OnlineHadamard, QuaRot
-from workbench.recipes.recipe import EMBEDDING, HEAD, Recipe
+from workbench.methods.adapters import PEFT
+from workbench.methods.gptq import GPTQ
+from workbench.methods.nearest import HQQ, Nearest
+from workbench.methods.rotation import OnlineHadamard, QuaRot
+from workbench.model.architecture import EMBEDDING, HEAD, part_of
+from workbench.recipes.plan import Plan
+from workbench.recipes.recipe import Recipe
 
 _MEASURED_BY_COST, _MEASURED_BY_ERROR = 6, 2
 _POSITION_BINS, _WORST_TOKENS, _TOKENS_SHOWN = 8, 8, 12
@@ -146,7 +149,7 @@ def suggest(plan: Plan, layers: list[Row]) -> tuple[Recipe | None, str]:
     if isinstance(recipe.rounding, Nearest | HQQ) and recipe.weights and recipe.weights.bits < 8:
         changes["rounding"] = GPTQ()
         reasons.append("round with GPTQ, which adds no bytes")
-    can_rotate = not (recipe.rotation or isinstance(recipe.adapter, PEFT) or plan.architecture.why_not_dense)
+    can_rotate = not (recipe.rotation or isinstance(recipe.adapter, PEFT))
     # One layer that costs most of it is better left in float: a rotation would spread its outlier over the weights.
     rotates = can_rotate and _activation_share([row for row in layers if row["share"] <= 0.5]) >= _LARGE_SHARE
     if plan.static and _activation_share(layers) >= _LARGE_SHARE:  # a static graph has no float layers to turn to
