@@ -11,7 +11,7 @@ from pathlib import Path
 
 import lm_eval
 import numpy as np
-import workbench.steps.inference  # imports are timed on neither side
+import workbench.evaluate.inference  # imports are timed on neither side
 from lm_eval.models.huggingface import HFLM
 from lm_eval.tasks import TaskManager
 

@@ -28,7 +28,7 @@ def test_every_argument_of_every_public_call_is_checked(name):
     call, parameters = CALLABLES[name], inspect.signature(CALLABLES[name]).parameters
     named = [each for each in parameters.values() if each.kind in (each.POSITIONAL_OR_KEYWORD, each.KEYWORD_ONLY)]
     needed = {each.name: RIGHT.get(each.name, "a") for each in named if each.default is each.empty}
-    needed |= {"PEFT": {"folder": "a"}, "Task": {"source": "a"}}.get(name, {})
+    needed |= {"PEFT": {"folder": "a"}, "Task": {"source": "a"}, "StudyFile": {"recipes": {"a": "int8"}}}.get(name, {})
     for each in (each for each in named if each.name != "self"):
         with pytest.raises(wb.UserError, match=f"{each.name}|number format") as refusal:
             call(**needed | {each.name: object()})

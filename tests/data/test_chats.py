@@ -171,7 +171,7 @@ def test_what_is_left_out_is_named_in_the_preview_the_training_note_and_the_text
         "Chats that were left out, since they have no answer to learn: 1.",
         "Repeated documents, which count once: 1.",
     ]
-    assert all(note in texts.examples(wb.QLoRA(data=data))["note"] for note in found.notes)
+    assert all(note in wb.QLoRA(data=data).examples(texts)["note"] for note in found.notes)
     assert texts.evaluation.name == "faq.jsonl (incomplete rows: 1)"
 
 

@@ -41,7 +41,7 @@ class WholeModel(torch.nn.Module):
 @collector_paused()
 def stock_logits(result):
     load_kernels()
-    inputs, axes = example_inputs(result.plan.architecture, ["tokens", "position"], LENGTHS)
+    inputs, axes = example_inputs(result.plan.architecture.llama, ["tokens", "position"], LENGTHS)
     traced = torch.export.export(WholeModel(result), inputs, dynamic_shapes=axes)
     config = get_xnnpack_edge_compile_config()
     lowered = to_edge_transform_and_lower(traced, partitioner=[XnnpackPartitioner()], compile_config=config)

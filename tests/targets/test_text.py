@@ -22,7 +22,7 @@ from workbench.targets.text_check import SAMPLES
 PROMPTS = ["Once upon a time  42", "grün 한국어", "がんばって Привет", " مرحبا 👍"]
 RUNNER = """
 import codecs, json, sys
-from workbench.targets.kernels import start_runtime
+from workbench.targets.executorch.kernels import start_runtime
 start_runtime()
 from executorch.extension.llm.runner import GenerationConfig, TextLLMRunner
 
