@@ -11,11 +11,11 @@ from pathlib import Path
 
 import lm_eval
 import numpy as np
-import workbench.evaluate.inference  # imports are timed on neither side
 from lm_eval.models.huggingface import HFLM
 from lm_eval.tasks import TaskManager
 
 import workbench as wb
+import workbench.evaluate.inference  # imports are timed on neither side
 
 
 def peer(model: str, task: wb.Task, batch_size: int, scratch: Path) -> tuple[float, np.ndarray]:

@@ -37,6 +37,8 @@ def test_no_float_logit_changes_here_or_in_the_exported_checkpoint(kind, tmp_pat
     assert ("R1" in fused.plan.rotations) == (kind in STREAM_ROTATES)
     for result in (fused, online, learned):
         assert_same(result._model.basis().network.whole()(tokens), want)
+        for group in result.plan.architecture.groups:  # GPTQ gives them one Hessian
+            assert len({result.plan.hadamards.get(layer) for layer in group}) == 1
 
     served = transformers.AutoModelForCausalLM.from_pretrained(fused.export("torchao").folder)
     assert_same(served(tokens).logits, want)

@@ -62,7 +62,10 @@ def test_two_exports_to_one_folder_leave_one_of_them_whole(study, tmp_path):
 
 @pytest.mark.parametrize(
     ("change", "words"),
-    [({"rope_parameters": {"rope_type": "default", "rope_theta": 50.0}}, "rope_parameters"), ({"rms_norm_eps": 0.1}, "norm_eps")],
+    [
+        ({"rope_parameters": {"rope_type": "default", "rope_theta": 50.0}}, "rope_parameters"),
+        ({"rms_norm_eps": 0.1}, "norm_eps"),
+    ],
 )
 def test_an_export_of_an_earlier_config_is_refused_and_not_blamed(tmp_path, change, words):
     folder = tiny.save(tiny.make_model("qwen3", num_hidden_layers=1), tmp_path)

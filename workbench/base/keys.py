@@ -11,7 +11,7 @@ from typing import Any
 from workbench.base.errors import UserError
 from workbench.base.files import stamp
 
-MODEL_CODE = (".formats", ".model", ".stages", ".toolkit", ".methods", ".quantize.builder", ".quantize.model", "torch")
+MODEL_CODE = (".formats", ".model", ".recipes", ".stages", ".toolkit", ".methods", ".quantize", "torch")
 _PACKAGE = Path(__file__).parents[1]
 _LIBRARIES = filter(None, map(find_spec, ("torch", "torchao", "transformers", "tokenizers", "datasets", "scipy")))
 _AT_START = {file: stamp(file) for file in (*_PACKAGE.rglob("*.py"), *(Path(str(each.origin)) for each in _LIBRARIES))}

@@ -282,6 +282,7 @@ def with_roles(model: nn.Module, found: Architecture, tokens: Tensor) -> Archite
         if bank.name in input_norms:
             input_norms = input_norms | dict.fromkeys(first, input_norms[bank.name])
             del input_norms[bank.name]
+    sharing = {name for group in found.groups if group[1:] for name in group}  # one input has one transform
     norms = {FINAL_NORM if name == final else name: finder.offsets[name] for name in finder.first.norms}
     roles = Roles(
         norms={name: offset or 0.0 for name, offset in norms.items() if name == FINAL_NORM or name.startswith(BLOCKS)},
@@ -290,7 +291,7 @@ def with_roles(model: nn.Module, found: Architecture, tokens: Tensor) -> Archite
         values=finder.values(scalable),
         writers=tuple(writers) if finder.stream_rotates() else (),
         residuals=finder.residuals(),
-        narrowing=tuple(name for name in writers if name not in finder.first.heads),
+        narrowing=tuple(name for name in writers if name not in finder.first.heads and name not in sharing),
         attention=finder.first.key_sizes,
     )
     return found.replace(roles=roles, paths=found.paths | ({FINAL_NORM: final} if final else {}))

@@ -77,7 +77,7 @@ class Builder(Quantized):
 
     def _backbone(self) -> Step[StoredCodes]:
         adapter = self.recipe.adapter
-        return adapter.backbone(self.work, self._basis(), self._rounded()) if adapter else self._rounded()
+        return adapter.backbone(self.work, self.plan, self._basis(), self._rounded()) if adapter else self._rounded()
 
     def _adapters(self) -> Step[dict[str, Tensor]]:
         backbone, ranks = self._backbone(), self.draft.ranks

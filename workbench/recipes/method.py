@@ -139,7 +139,9 @@ class Adapter(Method):
     @abstractmethod
     def ranks(self, plan: Plan) -> dict[str, int]: ...
 
-    def backbone(self, work: Workspace, basis: Step[FloatLayers], rounded: Step[StoredCodes]) -> Step[StoredCodes]:
+    def backbone(
+        self, work: Workspace, plan: Plan, basis: Step[FloatLayers], rounded: Step[StoredCodes]
+    ) -> Step[StoredCodes]:
         """The codes that the adapters go beside."""
         return rounded
 

@@ -115,7 +115,9 @@ class QLoRA(Adapter, Training):
             objective = Objective.distillation(work.source(), validation, training.split(self.batch), work.name)
         return work.training(objective, self, steps, key, what)
 
-    def backbone(self, work: Workspace, basis: Step[FloatLayers], rounded: Step[StoredCodes]) -> Step[StoredCodes]:
+    def backbone(
+        self, work: Workspace, plan: Plan, basis: Step[FloatLayers], rounded: Step[StoredCodes]
+    ) -> Step[StoredCodes]:
         if not self.qat_steps:
             return rounded
         key = self._key(work, rounded.key, "rank", "steps", "learning_rate")
@@ -125,12 +127,14 @@ class QLoRA(Adapter, Training):
 
             start = rounded.get()
             with self._run(work, self.qat_steps, key, "QAT") as run:
-                codes, history = train_backbone(basis.get(), start.plan, start, self, run)
+                codes, history = train_backbone(basis.get(), plan, start, self, run)
             replace(start, key=key).fill(codes)
             return {}, history
 
         def get() -> StoredCodes:
-            codes = replace(rounded.get(), key=key)
+            from workbench.stages.storage import StoredCodes
+
+            codes = StoredCodes(plan, work.store, key, work.device)
             if work.store.has("tensors", key) and not codes.is_whole:  # some were damaged or pruned
                 work.store.discard("tensors", key)
             trained.get()

@@ -26,6 +26,7 @@ from workbench.toolkit.importance import Watched, backpropagate
 from workbench.toolkit.training import Run
 
 _LEARNING_RATE = 0.02  # about the angle, in radians, by which a step turns each axis
+_MOST_WEIGHTS = 2**28
 _VECTORS_PER_STEP = {"R1": 2048, "R2": 96}
 
 
@@ -117,9 +118,10 @@ class _Sampled(Watched):
 def _pools(source: FloatLayers, plan: Plan, tokens: Tensor, run: Run) -> list[_Pool]:
     sampled = _Sampled(source, plan, tokens)
     importance = backpropagate(sampled, run.checkpointing, run.description)
+    stride = -(-plan.parameters // _MOST_WEIGHTS)  # of the rows that stand for all
     for layer, energy in sampled.input_energy.items() if _counts_weights(plan) else ():
-        of_rows = importance[f"{layer}.channels"] * energy
-        sampled.keep(sampled.rotation_before(layer), plan.schemes[layer].weights, True, source.weight(layer), of_rows)
+        rows, of_rows = source.weight(layer)[::stride].contiguous(), importance[f"{layer}.channels"][::stride]
+        sampled.keep(sampled.rotation_before(layer), plan.schemes[layer].weights, True, rows, of_rows * energy * stride)
     pools = []
     for kind in list(sampled.found):
         vectors, fisher = map(torch.cat, zip(*sampled.found.pop(kind), strict=True))
