@@ -62,35 +62,40 @@ FEATURES = {
     "logs": Feature("logs runs.log", "wb.read_logs('runs.log')"),
     "store": Feature("store", "wb.list_store()"),
 }
-Runner = Callable[[Feature], float | None]
+Runner = Callable[[Feature], tuple[float, float | None] | None]  # seconds, and the peak MB of a new process
+
+
+def cost(command: list[str], folder: Path) -> tuple[float, float]:
+    measured = measure(command, folder)
+    return measured.wall_s, measured.peak_mb
 
 
 @contextmanager
 def command_line(folder: Path, names: dict[str, str]) -> Iterator[Runner]:
-    def run(feature: Feature) -> float:
+    def run(feature: Feature) -> tuple[float, float]:
         arguments = [each.format(**names) for each in shlex.split(str(feature.command))]
-        return measure([sys.executable, "-m", "workbench", *arguments], folder).wall_s
+        return cost([sys.executable, "-m", "workbench", *arguments], folder)
 
     yield run
 
 
 @contextmanager
 def script(folder: Path, names: dict[str, str]) -> Iterator[Runner]:
-    def run(feature: Feature) -> float | None:
+    def run(feature: Feature) -> tuple[float, float] | None:
         code = f"{OPEN}print({feature.expression})".format(**names)
-        return feature.expression and measure([sys.executable, "-c", code], folder).wall_s
+        return cost([sys.executable, "-c", code], folder) if feature.expression else None
 
     yield run
 
 
 @contextmanager
 def notebook(folder: Path, names: dict[str, str]) -> Iterator[Runner]:
-    def run(feature: Feature) -> float | None:
+    def run(feature: Feature) -> tuple[float, None] | None:
         began = perf_counter()
         reply = kernel.execute_interactive(f"{OPEN}{feature.expression}".format(**names), output_hook=lambda _: None)
         if reply["content"]["status"] != "ok":
             sys.exit("\n".join(reply["content"]["traceback"]))
-        return feature.expression and perf_counter() - began
+        return (perf_counter() - began, None) if feature.expression else None
 
     with run_kernel(cwd=folder) as kernel:
         yield run
@@ -113,7 +118,8 @@ def main() -> None:
             with ways[way](folder, {"model": arguments.model, "task": str(QUESTIONS)}) as run:
                 for name, row in rows.items():
                     first, again = run(FEATURES[name]), run(FEATURES[name])
-                    row[way] = f"{first:.1f}, {again:.1f}" if first else ""
+                    row[way] = f"{first[0]:.1f}, {again[0]:.1f}" if first and again else ""
+                    row[way] += f" ({first[1]:,.0f} MB)" if first and first[1] else ""
                     print(way, name, row[way], file=sys.stderr)
     print(Table(list(rows.values())).text())
 

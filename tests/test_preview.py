@@ -59,8 +59,8 @@ def test_the_command_prints_every_row_and_its_notes_apart(llama, tmp_path):
 def test_no_weights_are_asked_of_the_hub(tmp_path, monkeypatch):
     save_tokenizer(folder := tmp_path / "revision")
     asked = []
-    monkeypatch.setattr(huggingface_hub, "try_to_load_from_cache", lambda *_: True)
-    monkeypatch.setattr(huggingface_hub, "hf_hub_download", lambda _, name: folder / name)
+    monkeypatch.setattr(huggingface_hub, "try_to_load_from_cache", lambda *_, **__: "cached")
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", lambda _, name, **__: folder / name)
     monkeypatch.setattr(
         huggingface_hub, "snapshot_download", lambda _, allow_patterns, **__: asked.extend(allow_patterns) or folder
     )

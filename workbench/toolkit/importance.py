@@ -13,6 +13,7 @@ from workbench.base.progress import track
 from workbench.model.architecture import EMBEDDING
 from workbench.model.passes import routed_tokens
 from workbench.stages.layers import FloatLayers, Relayed
+from workbench.stages.speed import multiplying_in
 from workbench.toolkit.backprop import Kept
 
 
@@ -46,23 +47,43 @@ class Watched(Relayed):
         """Called after each layer has run, for a subclass to record more."""
 
     def _record(self, name: str, routed: Tensor | None, gradient: Tensor) -> None:
-        squares = gradient.square()
-        self.by_token[name][self.window, slice(None) if routed is None else routed] = squares.sum(-1)[0]
-        self.by_channel[name] += squares.sum((0, 1))
+        sums = []
+        for rows in _in_cache(gradient[0]):
+            squares = rows.float().square()
+            sums.append(squares.sum(1))
+            self.by_channel[name] += squares.sum(0)
+        self.by_token[name][self.window, slice(None) if routed is None else routed] = torch.cat(sums)
+
+
+def _in_cache(rows: Tensor) -> tuple[Tensor, ...]:
+    """Runs of rows that stay in the CPU's cache. Whole, each temporary of the head's is 100 MB of fresh pages."""
+    return rows.split(max(1, 2**18 // rows.shape[1])) if rows.is_cpu else (rows,)
+
+
+def _sample_gradient(logits: Tensor, draws: Tensor, out: Tensor) -> None:
+    """That of the loss on next tokens drawn from the logits [T, V] themselves, by uniform `draws` [T, 1]."""
+    runs = _in_cache(logits)
+    for rows, drawn, gradient in zip(runs, draws.split(len(runs[0])), _in_cache(out), strict=True):
+        chances = rows.softmax(-1, torch.float32)
+        cumulative = chances.cumsum(-1)
+        sampled = torch.searchsorted(cumulative, drawn * cumulative[:, -1:]).clamp_(max=rows.shape[1] - 1)
+        gradient.copy_(chances.scatter_add_(-1, sampled, -torch.ones_like(drawn)))
 
 
 @torch.enable_grad()
-def backpropagate(watched: Watched, checkpointing: bool, description: str) -> dict[str, Tensor]:
+def backpropagate(
+    watched: Watched, checkpointing: bool, description: str, dtype: torch.dtype = torch.float32
+) -> dict[str, Tensor]:
     """ "<layer>.tokens" [N, T] is each token's |g|^2, and "<layer>.channels" [out] is each output's share of it."""
-    network = (watched if checkpointing else Kept(watched)).network
-    head, generator = network.head(), torch.Generator().manual_seed(0)
+    network = (watched if checkpointing else Kept(watched, dtype)).network
+    head, generator, gradient = network.head(), torch.Generator().manual_seed(0), None
     for index, window in enumerate(track(watched.tokens.split(1), description, "window")):
         watched.window = index
-        logits = head(network.hidden_with_gradients(window, checkpointing))
-        gradient = logits.detach().softmax(-1)
-        cumulative = gradient.cumsum(-1)
-        draws = torch.rand(*window.shape, 1, generator=generator).to(watched.device) * cumulative[..., -1:]
-        sampled = torch.searchsorted(cumulative, draws).clamp_(max=gradient.shape[-1] - 1)
-        logits.backward(gradient.scatter_add_(-1, sampled, -torch.ones_like(draws)))
+        with multiplying_in(dtype, watched.device):
+            logits = head(network.hidden_with_gradients(window, checkpointing))
+        gradient = torch.empty_like(logits) if gradient is None else gradient
+        draws = torch.rand(window.shape[1], 1, generator=generator).to(watched.device)
+        _sample_gradient(logits.detach()[0], draws, gradient[0])
+        logits.backward(gradient)
     found = {f"{name}.tokens": rows for name, rows in watched.by_token.items()}
     return found | {f"{name}.channels": (sums / sums.sum()).nan_to_num() for name, sums in watched.by_channel.items()}

@@ -121,6 +121,7 @@ class Workspace:
 
         def compute() -> tuple[dict[str, Tensor], None]:
             description, checkpointing = f"{self.name}: weighing tokens", wants_checkpointing(self.draft)
-            return backpropagate(Watched(basis.get(), self.tokens()), checkpointing, description), None
+            watched = Watched(basis.get(), self.tokens())
+            return backpropagate(watched, checkpointing, description, watched.quick_type), None
 
         return load_tensors(self._folder(self.key("importance", basis.key, self.calibration.key), compute), self.device)
