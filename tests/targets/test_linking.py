@@ -9,7 +9,7 @@ from executorch.runtime import Runtime
 
 import workbench as wb
 from tests import tiny
-from workbench.base.isolation import collector_paused
+from workbench.base.quiet import collector_paused
 from workbench.runtimes.host import HostProgram
 from workbench.targets.executorch.kernels import load_kernels
 from workbench.targets.executorch.layers import part_weights

@@ -11,9 +11,9 @@ import workbench as wb
 from tests import tiny
 from workbench.runtimes.launch import cannot_run
 from workbench.targets import TARGETS, find_target
-from workbench.targets.executorch import vulkan
 from workbench.targets.executorch.apple import coreml, mlx
 from workbench.targets.executorch.kernels import load_kernels
+from workbench.targets.executorch.vulkan import write as vulkan
 from workbench.targets.executorch.whole import WeightOnlyLayers, WholeModel
 from workbench.targets.job import Job
 

@@ -10,14 +10,15 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Generator, Iterator, Mapping
-from contextlib import ExitStack, closing, contextmanager, suppress
+from collections.abc import Generator, Mapping
+from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 from typing import Any
 
 import psutil
 
 from workbench.base.errors import NativeError, UserError
+from workbench.base.quiet import collector_paused
 
 _KEPT_SECONDS, _KEPT_BYTES = 300, 1e9
 
@@ -25,8 +26,9 @@ _KEPT_SECONDS, _KEPT_BYTES = 300, 1e9
 class _Child:
     expiry: threading.Timer  # while it is idle
 
-    def __init__(self, environment: Mapping[str, str]) -> None:
-        command = [sys.executable, "-P", "-c", f"from workbench.base.isolation import serve; serve({os.getpid()})"]
+    def __init__(self, environment: Mapping[str, str], preload: str = "gc") -> None:
+        script = f"from workbench.base.isolation import serve; serve({os.getpid()}, {preload!r})"
+        command = [sys.executable, "-P", "-c", script]
         environment = {**os.environ, **environment, "PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
         self.log, pipe = tempfile.TemporaryFile(), subprocess.PIPE  # noqa: SIM115
         self.process: Any = subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=self.log, env=environment)
@@ -75,10 +77,19 @@ def stream_warm(function: str, *arguments: Any) -> Generator[Any, None, None]:
         yield from child.call(function, arguments)
         if psutil.Process(child.process.pid).memory_info().rss < _KEPT_BYTES:
             unless_kept.pop_all()
-            child.expiry = threading.Timer(_KEPT_SECONDS, _expire, [child])
-            child.expiry.daemon = True
-            _idle.append(child)  # from here, another thread may take it
-            child.expiry.start()
+            _keep(child)
+
+
+def warm_up(module: str) -> None:
+    """Let the process for the next `stream_warm` import its module meanwhile."""
+    _keep(_take_idle() or _Child({}, module))
+
+
+def _keep(child: _Child) -> None:
+    child.expiry = threading.Timer(_KEPT_SECONDS, _expire, [child])
+    child.expiry.daemon = True
+    _idle.append(child)  # from here, another thread may take it
+    child.expiry.start()
 
 
 def _take_idle() -> _Child | None:
@@ -102,7 +113,7 @@ def _end_idle() -> None:
         _expire(child)
 
 
-def serve(parent: int) -> None:
+def serve(parent: int, preload: str) -> None:
     """The child's side. Messages keep the real standard output; whatever libraries print goes to the log."""
     threading.Thread(target=_exit_with, args=(parent,), daemon=True).start()
     with os.fdopen(os.dup(1), "wb") as replies:
@@ -112,6 +123,8 @@ def serve(parent: int) -> None:
             pickle.dump((kind, value), replies, protocol=pickle.HIGHEST_PROTOCOL)
             replies.flush()
 
+        with collector_paused():
+            pkgutil.resolve_name(preload)
         while sys.stdin.buffer.peek():  # type: ignore[union-attr]
             folder, function, arguments = pickle.load(sys.stdin.buffer)
             os.chdir(folder)
@@ -126,16 +139,6 @@ def serve(parent: int) -> None:
                 send("refused", str(error))
             gc.collect()  # so that an idle process holds no file open
     os._exit(0)
-
-
-@contextmanager
-def collector_paused() -> Iterator[None]:
-    """For imports and tracing, which make millions of small objects that live to the end."""
-    gc.disable()
-    try:
-        yield
-    finally:
-        gc.enable()
 
 
 def _exit_with(parent: int) -> None:

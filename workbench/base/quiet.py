@@ -1,9 +1,22 @@
-"""Keep other libraries' import-time chatter out of notebooks."""
+"""Keep other libraries' import-time chatter out of notebooks, and their imports quick."""
 
+import gc
 import logging
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+
+
+@contextmanager
+def collector_paused() -> Iterator[None]:
+    """For imports and tracing, which make millions of small objects that live to the end."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
 
 
 @contextmanager
@@ -12,7 +25,7 @@ def quiet_imports() -> Iterator[None]:
     before = logging.root.manager.disable
     logging.disable(logging.WARNING)
     try:
-        with warnings.catch_warnings():
+        with warnings.catch_warnings(), collector_paused():
             warnings.simplefilter("ignore")
             yield
     finally:

@@ -44,6 +44,7 @@ def score_windows(
         wanted = reference(done, done + len(logits)) if reference else logits
         targets = following[done : (done := done + len(logits))].to(wanted.device)
         scores.append(score_tokens(logits.to(wanted.device), wanted, targets))
+        del logits, wanted  # or they would still be held while the next ones are computed
     kl, nll, predicted, expected = torch.cat(scores, 1).view(4, *tokens.shape).cpu().numpy()
     alone = {"nll": nll[:, :-1]}  # a window's last token has no successor
     if reference is None:

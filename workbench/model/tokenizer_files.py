@@ -6,6 +6,7 @@ from typing import Any
 
 from workbench.base.errors import UserError, first_line
 from workbench.base.keys import digest
+from workbench.base.quiet import collector_paused
 from workbench.base.store import Store
 from workbench.base.values import read_json
 
@@ -45,9 +46,10 @@ def tokenizer_key(folder: Path, store: Store) -> str:
 
 
 def load_tokenizer(folder: Path | str) -> Any:
-    from transformers import AutoTokenizer
-
     try:
-        return AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        with collector_paused():
+            from transformers import AutoTokenizer
+
+            return AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
     except Exception as error:  # each tokenizer backend has its own kinds
         raise UserError(f"Cannot load the tokenizer in {folder}: {first_line(error)}. Download it again.") from None

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from greenlet import getcurrent, greenlet
@@ -11,7 +11,9 @@ from torch import Tensor, nn
 from workbench.model.architecture import EMBEDDING, HEAD, Bank
 from workbench.model.passes import Pass, activate
 from workbench.model.protocols import Layers, batches
-from workbench.model.skeleton import Skeleton
+
+if TYPE_CHECKING:  # it imports transformers
+    from workbench.model.skeleton import Skeleton
 
 
 class Routed(NamedTuple):
@@ -60,7 +62,7 @@ class _ByLayer(ByBlock):
 class Walk:
     """Windows of text on their way through a model. Layers that they have stopped before can be replaced."""
 
-    def __init__(self, skeleton: Skeleton, layers: Layers, tokens: Tensor) -> None:
+    def __init__(self, skeleton: "Skeleton", layers: Layers, tokens: Tensor) -> None:
         self.skeleton, self._built, found = skeleton, dict[str, nn.Module](), skeleton.found
         groups = {group[0]: list(group) for group in found.groups}
         norms = {each.norm for each in found.roles.residuals.values()}

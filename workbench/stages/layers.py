@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from workbench.base.quiet import quiet_imports
 from workbench.formats import Format
 from workbench.formats.codes import round_activations
 from workbench.model.architecture import HEAD
@@ -128,7 +129,8 @@ class FloatLayers:
     @property
     def network(self) -> "Network":
         """transformers' forward pass over these layers."""
-        from workbench.model.network import Network
+        with quiet_imports():
+            from workbench.model.network import Network
 
         return Network(self.checkpoint.skeleton(self.device), self)
 

@@ -15,7 +15,9 @@ from workbench.base.errors import UserError
 from workbench.base.files import check_room, without_folder
 from workbench.base.keys import digest, version_of
 from workbench.base.progress import track
+from workbench.model.tokenizer_files import tokenizer_key
 from workbench.recipes.recipe import as_recipe
+from workbench.targets.executorch import ExecuTorch
 from workbench.targets.folder import MANIFEST, MANIFEST_FORMAT, libraries, list_files, lowering_version, read_manifest
 from workbench.targets.target import Lengths, Target
 
@@ -28,13 +30,21 @@ def shipped_tokenizer(model: Quantized, target: Target) -> Path:
     checkpoint = model.checkpoint
 
     def write(folder: Path) -> None:
+        target.start_writer()  # checking the tokenizer takes seconds, on one core
         (folder / "files").mkdir()
         (folder / MANIFEST).write_text(json.dumps(target.write_tokenizer(checkpoint, folder / "files")))
+        if isinstance(target, ExecuTorch) and not target.own_tokenizer:  # which would have refused a fault
+            model.store.json("tokenizer checks", tokenizer_check_key(model, target, folder / "files"), lambda: None)
 
     kind = type(target).write_tokenizer.__qualname__, getattr(target, "own_tokenizer", None)
     code = version_of(".targets", ".model", "transformers", "tokenizers", *libraries())
     key = digest(checkpoint.tokenizer_key, checkpoint.architecture.vocabulary, kind, code)
     return model.store.folder("tokenizers", key, write)
+
+
+def tokenizer_check_key(model: Quantized, target: Target, folder: Path) -> str:
+    code = version_of(".targets", "transformers", "tokenizers")
+    return digest(model.checkpoint.tokenizer_key, tokenizer_key(folder, model.store), repr(target), code)
 
 
 def write_export(model: Quantized, target: Target, lengths: Lengths, *extra: Any) -> Path:

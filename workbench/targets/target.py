@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
 
 from workbench.base.arguments import checking
 from workbench.base.errors import UserError
-from workbench.base.isolation import stream, stream_warm
+from workbench.base.isolation import stream, stream_warm, warm_up
 from workbench.base.store import Store
 from workbench.formats import Format, Int
 from workbench.model.architecture import HEAD, Architecture
@@ -99,6 +99,10 @@ class Target(ABC):
     def environment(self, store: Store) -> dict[str, str]:
         """For the child processes that lower and run its programs."""
         return {}
+
+    def start_writer(self) -> None:
+        if self.lowers_warm:
+            warm_up(f"workbench.targets.{self.writer}")
 
     def write(self, job: "Job", folder: Path, *extra: Any) -> Generator[dict[str, Any], None, None]:
         """Yields after each part, and last of all what the manifest says about the program."""

@@ -40,8 +40,12 @@ def transformers_fault(source: Any, folder: Path) -> str | None:
 
 def pieces(tokenizer: Any, tokens: Sequence[int]) -> list[str]:
     """What each token adds to a text. Some tokenizers would strip a space from one that stood alone."""
-    first, options = tokenizer.encode("a", add_special_tokens=False), {"clean_up_tokenization_spaces": False}
-    opening, *texts = tokenizer.batch_decode([first, *([*first, token] for token in tokens)], **options)
+    first = tokenizer.encode("a", add_special_tokens=False)
+    rows = [first, *([*first, token] for token in tokens)]
+    if backend := getattr(tokenizer, "backend_tokenizer", None):  # which transformers would call once for each
+        opening, *texts = backend.decode_batch(rows, skip_special_tokens=False)
+    else:
+        opening, *texts = tokenizer.batch_decode(rows, clean_up_tokenization_spaces=False)
     return [text.removeprefix(opening) for text in texts]
 
 

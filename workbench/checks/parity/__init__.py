@@ -33,7 +33,7 @@ def check_parity(
             rows.append(evaluator.row(model, "device", scores["device"], mb) | about)
     if unavailable:
         rows.append(dict.fromkeys(rows[0]) | {"recipe": model.name, "stage": "device", "unavailable": unavailable})
-    text = check_text(model.checkpoint, runtime, not unavailable, model.store) if runtime else {}
+    text = check_text(model, runtime, not unavailable) if runtime else {}
     rows[-1] |= text
 
     may_improve = bool(runtime and runtime.target.rounds_fewer_activations(plan))

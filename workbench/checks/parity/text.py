@@ -4,22 +4,20 @@ from contextlib import suppress
 
 from workbench.base.errors import NativeError, UserError
 from workbench.base.keys import digest, version_of
-from workbench.base.store import Store
 from workbench.base.values import Row
 from workbench.measure.requests import Query
-from workbench.model.checkpoint import Checkpoint
-from workbench.model.tokenizer_files import tokenizer_key
+from workbench.quantize.model import Quantized
 from workbench.runtimes.launch import Runtime
+from workbench.targets.exporting import tokenizer_check_key
 
 _PROMPTS = {"Tell me a short story.": True, "Grün, 你好": False, "Hi": False}  # and whether each is a chat
 _NEW_TOKENS = 24
 
 
-def check_text(source: Checkpoint, runtime: Runtime, can_run: bool, store: Store) -> Row:
+def check_text(model: Quantized, runtime: Runtime, can_run: bool) -> Row:
     """The "tokenizer_fault", if there is one. Otherwise the "prompt" and its "text", or else the "runner_fault"."""
     folder, target, found = runtime.folder, runtime.target, dict.fromkeys(["prompt", "text", "runner_fault"])
-    code = version_of(".checks.parity.text", ".measure", ".targets", "transformers", "tokenizers")
-    key = digest(source.tokenizer_key, tokenizer_key(folder, store), repr(target), code)
+    source, store, key = model.checkpoint, model.store, tokenizer_check_key(model, target, folder)
 
     def read() -> str | None:
         return target.tokenizer_fault(source.tokenizer, folder)
@@ -39,7 +37,7 @@ def check_text(source: Checkpoint, runtime: Runtime, can_run: bool, store: Store
     if (fault := store.json("tokenizer checks", key, read)) or not can_run:
         return found | {"tokenizer_fault": fault}
     try:
-        written = store.json("generations", digest(key, runtime.key), write)
+        written = store.json("generations", digest(key, runtime.key, version_of(".checks.parity.text")), write)
     except NativeError as error:
         written = {"runner_fault": f"ExecuTorch's runner fails on it. {error}"}
     return found | written | {"tokenizer_fault": None}

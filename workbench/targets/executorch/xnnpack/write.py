@@ -13,8 +13,8 @@ import torch
 from torch import Tensor
 from torch._export import utils as export_utils
 
-from workbench.base.isolation import collector_paused
 from workbench.base.keys import digest
+from workbench.base.quiet import collector_paused
 from workbench.formats import spell_format
 from workbench.formats.codes import Codes, storable
 from workbench.model.architecture import EMBEDDING, HEAD, part_of
