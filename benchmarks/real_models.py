@@ -26,13 +26,15 @@ def main() -> None:
     parser.add_argument("text", help="to score on")
     parser.add_argument("--calibration-windows", type=int, default=32)
     parser.add_argument("--windows", type=int, default=8)
+    parser.add_argument("--refit", type=float, default=wb.GPTQ().refit)
     arguments, peak = parser.parse_args(), [0.0]
     threading.Thread(target=watch_memory, args=(peak,), daemon=True).start()
     calibration = wb.Text(windows=arguments.calibration_windows)
     evaluation = wb.Text(arguments.text, windows=arguments.windows)
     with tempfile.TemporaryDirectory() as store:
         study = wb.Study(arguments.model, calibration=calibration, evaluation=evaluation, store=store)
-        for result in study.add(["int4-rtn", "int4-gptq"]):
+        gptq = wb.PRESETS["int4-gptq"].replace(rounding=wb.GPTQ(refit=arguments.refit))
+        for result in study.add({"int4-gptq": gptq, "int4-rtn": "int4-rtn"}):
             began, peak[0] = time.process_time(), 0.0
             row = result.row()
             print(

@@ -4,7 +4,6 @@ Each of those layers hands its call to the `Pass` that is under way, so one skel
 """
 
 from collections.abc import Callable
-from contextlib import ExitStack
 from contextvars import ContextVar
 from functools import partial
 from typing import Any
@@ -63,8 +62,7 @@ class Pass:
     def _once(self, name: str, build: Callable[[], nn.Module]) -> nn.Module:
         built = {} if self.built is None else self.built
         if name not in built:
-            with _in_full_precision():
-                built[name] = build()
+            built[name] = build()
         return built[name]
 
     def layer(self, name: str) -> nn.Module:
@@ -121,7 +119,7 @@ class Pass:
             output = self.apply(second, activate(module, self.apply(first, x[self.routed][None])))[0]
             if module.has_post_expert_norm:
                 output = module._apply_post_expert_norm(output, torch.full_like(place, expert))
-            total.index_add_(0, self.routed, (output * top_k_weights[self.routed, place, None]).to(total.dtype))
+            total.index_add_(0, self.routed, output * top_k_weights[self.routed, place, None])
         self.routed = None
         return total
 
@@ -131,14 +129,6 @@ class Pass:
     def body(self, path: str, forward: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:
         """A module that holds the blocks."""
         return forward(*arguments, **keywords)
-
-
-def _in_full_precision() -> ExitStack:
-    """A pass may multiply in bf16, but a weight that is rotated as it is built must be the same in every pass."""
-    stack = ExitStack()
-    for device in filter(torch.is_autocast_enabled, ("cpu", "cuda")):
-        stack.enter_context(torch.autocast(device, enabled=False))
-    return stack
 
 
 def _own(output: Tensor) -> Tensor:

@@ -79,8 +79,7 @@ class Walk:
 
     def inputs(self) -> Iterator[Tensor]:
         """Batches [B, T, width] of what the next layers read. At an expert there is one, [1, n, width]."""
-        reached = map(Tensor.float, self._reached)
-        return map(self._own.online(self._at[0]), reached) if self._at else reached
+        return map(self._own.online(self._at[0]), self._reached) if self._at else iter(self._reached)
 
     def residuals(self) -> list[Tensor]:
         """What the next layer's output is added to, where its role says."""

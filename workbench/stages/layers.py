@@ -1,6 +1,5 @@
 """Float layers: the source model's, and the base of every view that changes them."""
 
-from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -14,7 +13,7 @@ from workbench.model.architecture import HEAD
 from workbench.model.checkpoint import Checkpoint
 from workbench.model.protocols import Runnable
 from workbench.stages.hadamard import Hadamard
-from workbench.stages.speed import linear, multiplying_in, quick_type
+from workbench.stages.speed import linear
 
 if TYPE_CHECKING:
     from workbench.model.network import Network
@@ -32,7 +31,7 @@ class RoundTokens(nn.Module):
         self.format = format
 
     def forward(self, x: Tensor) -> Tensor:
-        return straight_through(x, round_activations(x.detach().float(), self.format))
+        return straight_through(x, round_activations(x.detach(), self.format))
 
 
 def _held(tensor: Tensor) -> Tensor:
@@ -117,14 +116,6 @@ class FloatLayers:
         if site == HEAD and (bridge := self.bridge()) is not None:
             return Linear(bridge, None)
         return Hadamard(self.hadamards[site]) if site in self.hadamards else nn.Identity()
-
-    @property
-    def quick_type(self) -> torch.dtype:
-        return quick_type(self.device, self.architecture.width)
-
-    def quickly(self) -> AbstractContextManager[Any]:
-        """For passes that choose the codes, where an error far below that of rounding does no harm."""
-        return multiplying_in(self.quick_type, self.device)
 
     @property
     def network(self) -> "Network":

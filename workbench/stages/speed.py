@@ -1,7 +1,7 @@
 """How this machine multiplies matrices, and how fast."""
 
 import time
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -14,19 +14,6 @@ _PREFERS_ONEDNN = torch.backends.mkldnn.is_available() and "AMD" in _CPU.get("cp
 # oneDNN keeps a kernel for each shape, and a thousand of those pin gigabytes of heap. So rows are padded.
 _FEW_ROWS, _ROW_STEP = 8, 64
 _LEAST_WEIGHTS, _LEAST_PRODUCTS = 2**21, 2**27  # below both, the detour costs more than it saves
-_HAS_BF16 = any(_CPU.get(name) for name in ("avx512_bf16", "amx_bf16")) and torch.backends.mkldnn.is_available()
-_LEAST_WIDTH = 256  # of a model that gains from bf16
-
-
-def quick_type(device: str, width: int) -> torch.dtype:
-    """What calibration and training multiply in. Scores are always in fp32."""
-    is_native = torch.cuda.is_bf16_supported(False) if device.startswith("cuda") else device == "cpu" and _HAS_BF16
-    return torch.bfloat16 if is_native and width >= _LEAST_WIDTH else torch.float32
-
-
-def multiplying_in(dtype: torch.dtype, device: str) -> AbstractContextManager[Any]:
-    """Products and attention take this type. The residual stream and the norms stay in fp32."""
-    return nullcontext() if dtype == torch.float32 else torch.autocast(torch.device(device).type, dtype)
 
 
 class _InOneDNN(TorchDispatchMode):
@@ -47,13 +34,6 @@ class _InOneDNN(TorchDispatchMode):
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """`F.linear`, in the same precision. On AMD's AVX-512 processors, oneDNN is faster than torch's default, MKL."""
-    if x.is_cpu and torch.is_autocast_enabled("cpu"):
-        padding = -(rows := x.shape[-2]) % _ROW_STEP
-        return (
-            F.linear(F.pad(x, (0, 0, 0, padding)), weight, bias)[..., :rows, :]
-            if padding
-            else F.linear(x, weight, bias)
-        )
     with _InOneDNN() if _gains(x, weight) else nullcontext():
         return F.linear(x, weight, bias)
 

@@ -13,7 +13,6 @@ from workbench.base.progress import track
 from workbench.model.architecture import EMBEDDING
 from workbench.model.passes import routed_tokens
 from workbench.stages.layers import FloatLayers, Relayed
-from workbench.stages.speed import multiplying_in
 from workbench.toolkit.backprop import Kept
 
 
@@ -49,7 +48,7 @@ class Watched(Relayed):
     def _record(self, name: str, routed: Tensor | None, gradient: Tensor) -> None:
         sums = []
         for rows in _in_cache(gradient[0]):
-            squares = rows.float().square()
+            squares = rows.square()
             sums.append(squares.sum(1))
             self.by_channel[name] += squares.sum(0)
         self.by_token[name][self.window, slice(None) if routed is None else routed] = torch.cat(sums)
@@ -64,23 +63,20 @@ def _sample_gradient(logits: Tensor, draws: Tensor, out: Tensor) -> None:
     """That of the loss on next tokens drawn from the logits [T, V] themselves, by uniform `draws` [T, 1]."""
     runs = _in_cache(logits)
     for rows, drawn, gradient in zip(runs, draws.split(len(runs[0])), _in_cache(out), strict=True):
-        chances = rows.softmax(-1, torch.float32)
+        chances = rows.softmax(-1)
         cumulative = chances.cumsum(-1)
         sampled = torch.searchsorted(cumulative, drawn * cumulative[:, -1:]).clamp_(max=rows.shape[1] - 1)
         gradient.copy_(chances.scatter_add_(-1, sampled, -torch.ones_like(drawn)))
 
 
 @torch.enable_grad()
-def backpropagate(
-    watched: Watched, checkpointing: bool, description: str, dtype: torch.dtype = torch.float32
-) -> dict[str, Tensor]:
+def backpropagate(watched: Watched, checkpointing: bool, description: str) -> dict[str, Tensor]:
     """ "<layer>.tokens" [N, T] is each token's |g|^2, and "<layer>.channels" [out] is each output's share of it."""
-    network = (watched if checkpointing else Kept(watched, dtype)).network
+    network = (watched if checkpointing else Kept(watched)).network
     head, generator, gradient = network.head(), torch.Generator().manual_seed(0), None
     for index, window in enumerate(track(watched.tokens.split(1), description, "window")):
         watched.window = index
-        with multiplying_in(dtype, watched.device):
-            logits = head(network.hidden_with_gradients(window, checkpointing))
+        logits = head(network.hidden_with_gradients(window, checkpointing))
         gradient = torch.empty_like(logits) if gradient is None else gradient
         draws = torch.rand(window.shape[1], 1, generator=generator).to(watched.device)
         _sample_gradient(logits.detach()[0], draws, gradient[0])

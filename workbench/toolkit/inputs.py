@@ -10,17 +10,8 @@ from workbench.model.architecture import HEAD
 from workbench.model.protocols import batches
 from workbench.model.walk import Routed
 from workbench.stages.layers import FloatLayers
-from workbench.stages.speed import multiplying_in
 
 _GRAM_TILE, _TOKENS_PER_INPUT = 192, 0.25
-
-
-def add_product(total: Tensor, first: Tensor, second: Tensor, factor: float = 1) -> None:
-    """Add first' second to an fp32 total, whatever type they multiply in."""
-    if first.dtype == total.dtype:
-        total.addmm_(first.T, second, alpha=factor)
-    else:
-        total.add_(first.T @ second, alpha=factor)
 
 
 def gram(inputs: Iterable[Tensor]) -> Tensor:
@@ -28,9 +19,9 @@ def gram(inputs: Iterable[Tensor]) -> Tensor:
     total = None
     for batch in inputs:
         x = batch.flatten(0, -2)
-        total = x.new_zeros(x.shape[1], x.shape[1], dtype=torch.float32) if total is None else total
+        total = x.new_zeros(x.shape[1], x.shape[1]) if total is None else total
         for start in range(0, x.shape[1], _GRAM_TILE):
-            add_product(total[start : start + _GRAM_TILE, start:], x[:, start : start + _GRAM_TILE], x[:, start:])
+            total[start : start + _GRAM_TILE, start:].addmm_(x[:, start : start + _GRAM_TILE].T, x[:, start:])
     assert total is not None
     for start in range(0, len(total), _GRAM_TILE):
         stop = start + _GRAM_TILE
@@ -62,17 +53,12 @@ def distrust(hessian: Tensor, drift: Tensor | None, tokens: int) -> None:
 
 
 def float_inputs(
-    source: FloatLayers, tokens: Tensor, description: str, dtype: torch.dtype = torch.float32
+    source: FloatLayers, tokens: Tensor, description: str
 ) -> Iterator[tuple[list[str], list[Tensor], Routed | None]]:
     """Each group of linear layers in turn, the head last, with the batches of input that they share."""
     walk = source.network.walk(tokens.to(source.device))
-
-    def advance() -> list[str]:
-        with multiplying_in(dtype, source.device):
-            return walk.advance()
-
     for _ in track(source.architecture.blocks, description, "block"):
-        while layers := advance():
+        while layers := walk.advance():
             yield layers, list(walk.inputs()), walk.routed
     walk.enter_head()
     yield [HEAD], list(walk.inputs()), None

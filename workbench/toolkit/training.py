@@ -94,11 +94,11 @@ class _KL(torch.autograd.Function):
 
     @staticmethod
     def forward(context: Any, logits: Tensor, wanted: Tensor) -> Tensor:
-        total, size = logits.new_zeros((), dtype=torch.float32), _ROWS if logits.is_cpu else len(logits)
+        total, size = logits.new_zeros(()), _ROWS if logits.is_cpu else len(logits)
         for ours, theirs in zip(logits.split(size), wanted.split(size), strict=True):
-            got, want = ours.log_softmax(-1, torch.float32), theirs.log_softmax(-1, torch.float32)
+            got, want = ours.log_softmax(-1), theirs.log_softmax(-1)
             target = want.exp()
-            total += want.sub_(got).mul_(target).sum()
+            total += torch.linalg.vecdot(target, want.sub_(got)).sum()
             torch.sub(got.exp_(), target, out=theirs)
         context.gradient = wanted
         return total
@@ -130,13 +130,13 @@ class Run:
         parameters: Mapping[str, Tensor],
         rates: Mapping[str, float],
         model: Callable[[], FloatLayers],
-        step_loss: Loss,
-        is_shared: bool = False,
+        step_loss: Loss | None = None,
     ) -> Row:
-        """Leave the best values in `parameters`, and return what happened. `model` builds layers to validate.
+        """Leave the best values in `parameters`, and return what happened. `model` builds layers from them.
 
-        With `is_shared`, the gradients are summed over torchrun's processes.
+        Without `step_loss`, each step takes one of the objective's batches, which torchrun's processes share out.
         """
+        is_shared, step_loss = step_loss is None, step_loss or partial(self._batch_loss, model)
         groups = [{"params": [each.requires_grad_()], "lr": rates[name]} for name, each in parameters.items()]
         optimizer = torch.optim.Adam(groups, betas=(0.9, 0.98), eps=1e-12, fused=True)
         best = {name: each.detach().clone() for name, each in parameters.items()}
@@ -176,8 +176,7 @@ class Run:
     def _validate(self, model: Callable[[], FloatLayers]) -> float:
         return self.objective.validate(model())
 
-    def batch_loss(self, layers: FloatLayers, step: int) -> tuple[Tensor, float]:
-        """On one of the objective's batches, which torchrun's processes share out."""
+    def _batch_loss(self, model: Callable[[], FloatLayers], step: int) -> tuple[Tensor, float]:
         batches = self.objective.training
         epoch, position = divmod(step - 1, len(batches))
         order = torch.randperm(len(batches), generator=torch.Generator().manual_seed(self.seed + epoch))
@@ -185,8 +184,7 @@ class Run:
         rank, size = place()
         share = Batch(*(None if each is None else each[rank::size] for each in batch))  # type: ignore[arg-type]
         nothing = torch.zeros((), device=batch.tokens.device, requires_grad=True)
-        with layers.quickly():
-            total = self.objective.total(layers, share, self.checkpointing) if len(share.tokens) else nothing
+        total = self.objective.total(model(), share, self.checkpointing) if len(share.tokens) else nothing
         # Every token weighs the same, whatever its batch.
         return total / self.objective.tokens_per_batch, summed(total.detach().clone()).item() / _counted([batch])
 

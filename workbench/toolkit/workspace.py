@@ -121,7 +121,6 @@ class Workspace:
 
         def compute() -> tuple[dict[str, Tensor], None]:
             description, checkpointing = f"{self.name}: weighing tokens", wants_checkpointing(self.draft)
-            watched = Watched(basis.get(), self.tokens())
-            return backpropagate(watched, checkpointing, description, watched.quick_type), None
+            return backpropagate(Watched(basis.get(), self.tokens()), checkpointing, description), None
 
         return load_tensors(self._folder(self.key("importance", basis.key, self.calibration.key), compute), self.device)

@@ -1,7 +1,6 @@
 """Training on a quantized backbone: its own weights (QAT), and adapters beside it (Dettmers et al., 2023)."""
 
 from collections.abc import Callable
-from functools import partial
 
 import torch
 from torch import Tensor, nn
@@ -47,8 +46,8 @@ def _typical(weight: Tensor) -> float:
 
 
 def _train(run: Run, parameters: dict[str, Tensor], rates: dict[str, float], layers: FloatLayers) -> Row:
-    kept = layers if run.checkpointing else Kept(layers, layers.quick_type)  # or they stay as codes until they run
-    return run.train(parameters, rates, lambda: layers, partial(run.batch_loss, kept), is_shared=True)
+    model = layers if run.checkpointing else Kept(layers)  # unkept, weights stay as codes until their block runs
+    return run.train(parameters, rates, lambda: model)
 
 
 def train_backbone(

@@ -18,7 +18,7 @@ from workbench.model.walk import Walk
 from workbench.stages.layers import FloatLayers, Linear
 from workbench.stages.quantized import CacheRounded, PreparedLayers
 from workbench.stages.storage import StoredCodes
-from workbench.toolkit.inputs import add_product, distrust, gram, token_factors
+from workbench.toolkit.inputs import distrust, gram, token_factors
 
 Finished = Callable[[str], Codes] | None  # the codes of a part that an interrupted run had already rounded
 
@@ -123,10 +123,8 @@ class QuantizedStream:
         residual = self.plan.architecture.roles.residuals.get(layers[0]) if exact and self.options.loss_aware else None
         residual_drift = torch.zeros(rows, columns, device=device) if residual else None
 
-        dtype = torch.float32 if walk.routed else self.source.quick_type
-
         def weighted(batch: Tensor, index: int) -> Tensor:
-            return (batch * factors[index] if factors else batch).flatten(0, 1).to(dtype)
+            return (batch * factors[index] if factors else batch).flatten(0, 1)
 
         def inputs() -> Iterator[Tensor]:
             wanted = exact.inputs() if exact else iter(())
@@ -134,10 +132,10 @@ class QuantizedStream:
                 rounded = round_activations(batch, activations) if activations else batch
                 x = weighted(rounded, index)
                 if drift is not None:
-                    add_product(drift, weighted(next(wanted) - rounded, index), x)
+                    drift.addmm_(weighted(next(wanted) - rounded, index).T, x)
                 if exact and residual and residual_drift is not None:
                     error = weighted(exact.residuals()[index] - walk.residuals()[index], index)
-                    add_product(residual_drift, error, x, 1 / residual.factor)
+                    residual_drift.addmm_(error.T, x, alpha=1 / residual.factor)
                 yield x
 
         return gram(inputs()), drift, residual_drift
@@ -147,7 +145,7 @@ class Calibration:
     """Several recipes in step, so that they share one pass of the float model."""
 
     def __init__(self, source: FloatLayers, quantized: list[QuantizedStream], tokens: Tensor) -> None:
-        self.source, self.quantized = source, quantized
+        self.quantized = quantized
         refits = any(each.options.refit for each in quantized)
         self.exact = source.network.walk(tokens.to(source.device)) if refits else None
         self.walks = [each.walk for each in quantized] + ([self.exact] if self.exact else [])
@@ -161,11 +159,10 @@ class Calibration:
         return results
 
     def _advance(self) -> list[str]:
-        with self.source.quickly():
-            if self.exact:
-                self.exact.advance()
-            for stream in self.quantized:
-                layers = stream.walk.advance(self.exact if stream.options.refit else None)
+        if self.exact:
+            self.exact.advance()
+        for stream in self.quantized:
+            layers = stream.walk.advance(self.exact if stream.options.refit else None)
         return layers
 
     def head(self) -> list[dict[str, Codes]]:

@@ -21,7 +21,7 @@ from workbench.formats.codes import (
 from workbench.formats.rounding import row_chunks
 from workbench.methods.gptq import GPTQ
 
-_LAZY_COLUMNS, _WEIGHTS_AT_ONCE = 64, 2**26
+_LAZY_COLUMNS, _WEIGHTS_AT_ONCE, _INVERTED_AT_ONCE = 64, 2**26, 64
 _SHRINK_FACTORS = (1.1, 1.06, 1.02, 0.98, 0.94, 0.9, 0.86, 0.82, 0.75, 0.67, 0.58, 0.5)
 
 
@@ -47,12 +47,9 @@ class Solver:
                 break
             damping *= 10
         del damped  # each of these is gigabytes in a large model
-        factor = lower.flip(0, 1)
+        self.upper = lower.flip(0, 1).contiguous()
         del lower
-        inverse = torch.eye(len(factor), device=factor.device).T  # in LAPACK's order, so that it is solved in place
-        torch.linalg.solve_triangular(factor, inverse, upper=True, out=inverse)
-        del factor
-        self.upper = inverse.contiguous()
+        _invert(self.upper)
         self.restore = self.order.argsort()
 
     @property
@@ -104,6 +101,19 @@ class Solver:
                 batch[index + 1 :].addr_(shares[index + 1 :], column, alpha=-1)
             columns[stop:].addmm_(spread[:, _LAZY_COLUMNS:].T, batch, alpha=-1)
         return torch.stack(levels)[self.restore].T
+
+
+def _invert(upper: Tensor) -> None:
+    """In place, by halves. Solving for the whole identity would take three times the work, and a second matrix."""
+    if len(upper) <= _INVERTED_AT_ONCE:
+        upper.copy_(torch.linalg.solve_triangular(upper, torch.eye(len(upper), device=upper.device), upper=True))
+        return
+    half = len(upper) // 2
+    first, corner, second = upper[:half, :half], upper[:half, half:], upper[half:, half:]
+    corner.copy_(torch.linalg.solve_triangular(first, corner, upper=True))
+    corner.copy_(torch.linalg.solve_triangular(second, corner, upper=True, left=False)).neg_()
+    _invert(first)
+    _invert(second)
 
 
 def _search_scales(weight: Tensor, format: Format, importance: Tensor) -> tuple[Tensor, Tensor | None]:

@@ -41,21 +41,19 @@ def measure_sensitivity(
     by_token = importance[f"{EMBEDDING}.tokens"].flatten()
     uses = by_token.new_zeros(plan.architecture.vocabulary).index_add_(0, tokens.flatten().to(source.device), by_token)
     result = {EMBEDDING: costs(EMBEDDING, uses, importance[f"{EMBEDDING}.channels"])}
-    for layers, inputs, routed in float_inputs(source, tokens, description, source.quick_type):
-        dtype = torch.float32 if routed else source.quick_type
+    for layers, inputs, routed in float_inputs(source, tokens, description):
         if isinstance(options := plan.recipe.rounding, GPTQ) and not (layers == [HEAD] and plan.shares_head):
             # What is left of each input's error once the others have made up for it.
             factors = token_factors(importance, layers, routed)
             weighted = map(torch.mul, inputs, factors) if options.loss_aware else inputs
-            hessian = gram(x.to(dtype) for x in weighted)
+            hessian = gram(weighted)
             if routed:
                 distrust(hessian, None, len(routed.tokens))
             solver = Solver(hessian, None, options)
-            spread = solver.spread[solver.restore][:, solver.restore].to(dtype)
-            inputs = [x.to(dtype) @ spread.T for x in inputs]
-        by_token = torch.stack([importance[f"{layer}.tokens"].flatten() for layer in layers])
-        shares = (by_token[:, routed.tokens] if routed else by_token).split([x.shape[:2].numel() for x in inputs], 1)
-        of_columns = torch.stack([w @ x.flatten(0, 1).float().square() for w, x in zip(shares, inputs, strict=True)])
-        for layer, columns in zip(layers, of_columns.sum(0), strict=True):
-            result[layer] = costs(layer, importance[f"{layer}.channels"], columns)
+            spread = solver.spread[solver.restore][:, solver.restore]
+            inputs = [x @ spread.T for x in inputs]
+        energies = torch.cat(inputs).flatten(0, 1).square_()
+        for layer in layers:
+            of_columns = importance[f"{layer}.tokens"].flatten()[routed.tokens if routed else slice(None)] @ energies
+            result[layer] = costs(layer, importance[f"{layer}.channels"], of_columns)
     return {layer: found for layer, found in result.items() if found}
