@@ -38,7 +38,7 @@ def main() -> None:
             began, peak[0] = time.process_time(), 0.0
             row = result.row()
             print(
-                f"{result.name}: {row['mb']:,.0f} MB, KL {row['kl']:.3g} ({row['kl_low']:.3g} to {row['kl_high']:.3g}),",
+                "{recipe}: {mb:,.0f} MB, KL {kl:.3g} ({kl_low:.3g} to {kl_high:.3g}),".format(**row),
                 f"{time.process_time() - began:.0f} CPU-s, {peak[0]:.1f} GB. {row['notes'] or ''}",
                 flush=True,
             )

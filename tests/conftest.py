@@ -11,12 +11,14 @@ from hypothesis import settings
 import workbench as wb
 from tests import tiny
 from tests.stand_ins import phone, vllm  # noqa: F401
+from workbench.base.quiet import collect_seldom
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
 
 
 def pytest_collection_finish():
+    collect_seldom()
     gc.freeze()  # by now the libraries are imported, and they are most of what each collection would search
 
 

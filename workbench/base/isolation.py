@@ -18,7 +18,7 @@ from typing import Any
 import psutil
 
 from workbench.base.errors import NativeError, UserError
-from workbench.base.quiet import collector_paused
+from workbench.base.quiet import collect_seldom, collector_paused
 
 _KEPT_SECONDS, _KEPT_BYTES = 300, 1e9
 
@@ -115,6 +115,7 @@ def _end_idle() -> None:
 
 def serve(parent: int, preload: str) -> None:
     """The child's side. Messages keep the real standard output; whatever libraries print goes to the log."""
+    collect_seldom()
     threading.Thread(target=_exit_with, args=(parent,), daemon=True).start()
     with os.fdopen(os.dup(1), "wb") as replies:
         os.dup2(2, 1)

@@ -7,6 +7,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 
+def collect_seldom() -> None:
+    """For a process of our own. At Python's default, a quarter of importing torch is a search for garbage."""
+    gc.set_threshold(50_000)
+
+
 @contextmanager
 def collector_paused() -> Iterator[None]:
     """For imports and tracing, which make millions of small objects that live to the end."""
