@@ -64,7 +64,7 @@ def test_two_exports_to_one_folder_leave_one_of_them_whole(study, tmp_path):
     ("change", "words"),
     [
         ({"rope_parameters": {"rope_type": "default", "rope_theta": 50.0}}, "rope_parameters"),
-        ({"rms_norm_eps": 0.1}, "norm_eps"),
+        ({"rms_norm_eps": 0.1}, "rms_norm_eps"),
     ],
 )
 def test_an_export_of_an_earlier_config_is_refused_and_not_blamed(tmp_path, change, words):
