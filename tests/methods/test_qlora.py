@@ -43,6 +43,26 @@ def test_distillation_qat_and_merging_each_keep_a_gain(study):
     assert "<img" in lora.training()._repr_html_()
 
 
+def test_int8_adapters_share_the_training_of_fp32_ones_and_keep_their_gain(study, tmp_path):
+    study.run({"rtn": RTN, "int8": with_adapters(), "fp32": with_adapters(bits=32)})
+    rtn, int8, fp32 = study.results.values()
+    assert int8._model._adapters().key == fp32._model._adapters().key
+    assert kl(int8) != kl(fp32)
+    assert kl(rtn) - kl(int8) > 0.98 * (kl(rtn) - kl(fp32))
+    factors = fp32._model.adapters().values()
+    assert (fp32.mb - rtn.mb) * 1e6 == pytest.approx(sum(each.nbytes for each in factors))
+    assert (int8.mb - rtn.mb) * 1e6 == pytest.approx(sum(each.numel() + 4 * len(each) for each in factors))
+    int8.save(tmp_path / "saved")
+    int8.recipe.save(tmp_path / "recipe.toml")
+    (loaded,) = study.add({"loaded": tmp_path / "saved"})
+    assert (kl(loaded), loaded.mb, wb.Recipe.load(tmp_path / "recipe.toml")) == (kl(int8), int8.mb, int8.recipe)
+
+
+def test_adapters_beside_float_activations_stay_fp32(study):
+    study.run({str(bits): with_adapters(steps=2, bits=bits).replace(activations=None) for bits in (8, 32)})
+    assert (kl(study["8"]), study["8"].mb) == (kl(study["32"]), study["32"].mb)
+
+
 @pytest.mark.parametrize("rate", [3.0, 1e30])
 def test_training_that_diverges_returns_its_start_and_says_so(study, rate):
     study.run({"rtn": RTN, "wild": with_adapters(learning_rate=rate)})

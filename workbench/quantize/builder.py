@@ -93,8 +93,8 @@ class Builder(Quantized):
 
             if not (job := self._stored_codes(key)).is_whole:
                 adapters = {name: each.to(self.device) for name, each in self.adapters().items()}
-                adapted = PreparedLayers(self.basis(), self.plan, self._backbone().get(), adapters)
-                merge(adapted, job, self.work.tokens(), f"{self.name}: merging")
+                backbone = PreparedLayers(self.basis(), self.plan, self._backbone().get())
+                merge(backbone, adapters, job, self.work.tokens(), f"{self.name}: merging")
             return job
 
         return Step(key := digest("merged", self._adapters().key, self.work.calibration.key), get)
@@ -111,6 +111,7 @@ class Builder(Quantized):
         if under_torchrun():  # later steps ask for this key before they take a lock, and training can be under none
             self.histories()
         key = (self._merged() if self.draft.merges else self._adapters()).key
+        key = digest(key, self.draft.int8_adapters) if self.draft.int8_adapters else key
         if not (static := self.draft.static):
             return key
         text, code = self.work.texts.for_ranges().key, version_of(".targets.executorch", "torchao")

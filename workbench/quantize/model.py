@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from workbench.data.overlap import Traces
+from workbench.formats import Int
 from workbench.recipes.plan import Plan
 from workbench.toolkit.workspace import History, Workspace
 
@@ -67,7 +68,7 @@ class Quantized(ABC):
 
     @abstractmethod
     def adapters(self) -> dict[str, Tensor]:
-        """As they are before any merging."""
+        """In float, as they are before any rounding or merging."""
 
     def unmerged(self) -> Quantized | None:
         """The same with its adapters left beside the codes, if it merges them and they can run there."""
@@ -104,6 +105,7 @@ class Quantized(ABC):
 
     def layers(self, stage: str, device: str | None = None) -> PreparedLayers:
         """At the prepare or the convert stage."""
+        from workbench.formats.rounding import round_weight
         from workbench.stages.quantized import ConvertedLayers, PreparedLayers
 
         device, kind = device or self.device, PreparedLayers if stage == "prepare" else ConvertedLayers
@@ -111,7 +113,9 @@ class Quantized(ABC):
             return self._with_static_ranges(device)
         codes = replace(self.codes(), device=device)
         kept = {name: each.to(device) for name, each in self.adapters().items() if name[:-2] in self.plan.adapters}
-        return kind(self.basis(device), self.plan, codes, kept)
+        in_int8 = set(self.plan.int8_adapters)
+        adapters = {name: round_weight(each, Int(8)) if name[:-2] in in_int8 else each for name, each in kept.items()}
+        return kind(self.basis(device), self.plan, codes, adapters)
 
     def _with_static_ranges(self, device: str) -> PreparedLayers:
         from workbench.targets.executorch.qnn.static import StaticLayers, calibrate_ranges

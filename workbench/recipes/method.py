@@ -120,6 +120,10 @@ class Adapter(Method):
         return None
 
     @property
+    def is_int8(self) -> bool:
+        return False
+
+    @property
     def trains_codes(self) -> bool:
         return False
 

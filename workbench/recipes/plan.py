@@ -107,6 +107,12 @@ class Plan:
         return {layer: rank for layer, rank in self.ranks.items() if not (merge and self.schemes[layer].weights)}
 
     @property
+    def int8_adapters(self) -> list[str]:
+        """The layers whose adapters are int8. The kernel for that takes int8 activations, so the others stay fp32."""
+        is_asked = self.recipe.adapter and self.recipe.adapter.is_int8
+        return [layer for layer in self.adapters if is_asked and self.schemes[layer].activations == Int(8)]
+
+    @property
     def has_bridge(self) -> bool:
         """R1 cannot fold the final norm into a tied head, so a [D, D] matrix before the head applies it."""
         return "R1" in self.rotations and self.tied
@@ -150,14 +156,18 @@ class Plan:
         return {"schemes": schemes, "kv_cache": spell_format(self.token_cache)}
 
     @property
-    def added_floats(self) -> int:
-        """The values in adapters and in the bridge."""
-        in_adapters = sum(rank * sum(self.shapes[layer]) for layer, rank in self.adapters.items())
-        return in_adapters + (self.architecture.width**2 if self.has_bridge else 0)
+    def added_bits(self) -> int:
+        """The size of the adapters and the bridge."""
+        total, in_int8 = 32 * self.architecture.width**2 if self.has_bridge else 0, set(self.int8_adapters)
+        for layer, rank in self.adapters.items():
+            rows, columns = self.shapes[layer]
+            rounded = Int(8).stored_bits(rank, columns) + Int(8).stored_bits(rows, rank)
+            total += rounded if layer in in_int8 else 32 * rank * (rows + columns)
+        return total
 
     def stored_bits(self, float_bits: int) -> int:
-        """The size of all tensors, with the source's float ones at `float_bits` and those we add in fp32."""
-        total = self.architecture.float_values * float_bits + 32 * self.added_floats
+        """The size of all tensors, with the source's float ones at `float_bits`."""
+        total = self.architecture.float_values * float_bits + self.added_bits
         for layer, (rows, columns) in self.shapes.items():
             if not (layer == HEAD and self.shares_head):
                 weights = self.schemes[layer].weights

@@ -219,7 +219,7 @@ def as_recipe(recipe: RecipeLike) -> Recipe:
     if isinstance(recipe, Recipe):
         return recipe
     if isinstance(recipe, Mapping):
-        fields = dict(recipe)
+        fields = _with_adapter_bits(dict(recipe))
         return _preset(str(fields.pop("preset", "float"))).replace(**fields)
     path = user_path(str(recipe))
     if str(recipe) not in PRESETS and (path.suffix.lower() == ".toml" or path.is_file()):
@@ -227,6 +227,14 @@ def as_recipe(recipe: RecipeLike) -> Recipe:
     if str(recipe) not in PRESETS and (recipe == RELEASED or path.is_dir()):
         return Recipe(checkpoint=RELEASED if recipe == RELEASED else str(path.resolve()))
     return _preset(str(recipe))
+
+
+def _with_adapter_bits(fields: dict[str, Any]) -> dict[str, Any]:
+    """Saved recipes, results and exports give every setting. One that lacks only `bits` was made with fp32 adapters."""
+    adapter, others = fields.get("adapter"), {"method", "rank", "steps", "batch", "qat_steps", "merge", "seed"}
+    if isinstance(adapter, Mapping) and adapter.keys() >= others and adapter["method"] == "qlora":
+        return fields | {"adapter": {"bits": 32, **adapter}}
+    return fields
 
 
 def within(recipe: RecipeLike, max_mb: float | None) -> RecipeLike:

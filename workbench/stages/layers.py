@@ -64,14 +64,14 @@ class Table(nn.Module):
 
 
 class Adapted(nn.Module):
-    """A layer with a low-rank adapter beside it, which reads the input before any rounding."""
+    """A layer with a low-rank adapter beside it, which is two more layers."""
 
-    def __init__(self, base: nn.Module, first: Tensor, second: Tensor) -> None:
+    def __init__(self, base: nn.Module, first: nn.Module, second: nn.Module) -> None:
         super().__init__()
-        self.base, self.lora_A, self.lora_B = base, _held(first), _held(second)
+        self.base, self.lora_A, self.lora_B = base, first, second
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.base(x) + F.linear(F.linear(x, self.lora_A), self.lora_B)
+        return self.base(x) + self.lora_B(self.lora_A(x))
 
 
 class FloatLayers:

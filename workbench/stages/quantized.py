@@ -58,7 +58,11 @@ class PreparedLayers(CacheRounded):
     """Fake-quantized and differentiable. `adapters` holds "<layer>.A" and "<layer>.B"."""
 
     def __init__(
-        self, base: FloatLayers, plan: Plan, codes: Callable[[str], Codes], adapters: Mapping[str, Tensor] | None = None
+        self,
+        base: FloatLayers,
+        plan: Plan,
+        codes: Callable[[str], Codes],
+        adapters: Mapping[str, Tensor | Codes] | None = None,
     ) -> None:
         super().__init__(base, plan)
         self.codes, self.adapters = codes, adapters or {}
@@ -67,8 +71,13 @@ class PreparedLayers(CacheRounded):
         weights, activations = self.plan.schemes[name]
         layer = self.quantized_linear(name) if weights else Linear(self.weight(name), self.bias(name), activations)
         if f"{name}.A" in self.adapters:
-            return Adapted(layer, self.adapters[f"{name}.A"], self.adapters[f"{name}.B"])
+            factors = self.adapters[f"{name}.A"], self.adapters[f"{name}.B"]
+            return Adapted(layer, *(self.factor(f) if isinstance(f, Codes) else Linear(f, None) for f in factors))
         return layer
+
+    def factor(self, codes: Codes) -> nn.Module:
+        """Half of an int8 adapter."""
+        return FakeQuantizedLinear(codes, None, Int(8))
 
     def quantized_linear(self, name: str) -> nn.Module:
         return self._in_slices(name, partial(FakeQuantizedLinear, activations=self.plan.schemes[name].activations))
@@ -92,6 +101,9 @@ class PreparedLayers(CacheRounded):
 
 class ConvertedLayers(PreparedLayers):
     """torchao's own quantized tensors, holding our codes."""
+
+    def factor(self, codes: Codes) -> nn.Module:
+        return Linear(torchao_tensor(codes, int8_activations=True), None)
 
     def quantized_linear(self, name: str) -> nn.Module:
         weights, activations = scheme = self.plan.schemes[name]

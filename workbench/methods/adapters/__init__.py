@@ -37,7 +37,7 @@ class QLoRA(Adapter, Training):
     """Train low-rank adapters beside the frozen quantized weights, after `qat_steps` of training those weights.
 
     They learn to imitate the float model, or with `data`, to predict that text (in chats, only the answers).
-    Each step takes `batch` windows.
+    Each step takes `batch` windows. With `bits=8`, those beside layers with int8 activations are rounded to int8.
     """
 
     method: Literal["qlora"] = "qlora"
@@ -48,6 +48,11 @@ class QLoRA(Adapter, Training):
     qat_learning_rate: float | None = Field(default=None, gt=0, allow_inf_nan=False)
     data: Location | None = None
     column: str | None = None
+    bits: Literal[8, 32] = 8
+
+    @property
+    def is_int8(self) -> bool:
+        return self.bits == 8
 
     @property
     def fine_tunes(self) -> bool:
@@ -101,7 +106,7 @@ class QLoRA(Adapter, Training):
 
     def _key(self, work: Workspace, start: str, *ignored: str) -> str:
         examples, windows = self.examples(work.texts), self.trains_on(work.draft, work.texts)
-        settings = self.model_dump(exclude={"checkpointing", "data", "merge", *ignored})
+        settings = self.model_dump(exclude={"bits", "checkpointing", "data", "merge", *ignored})
         return work.key(start, settings, examples["key"] if examples else [each.key for each in windows])
 
     def _run(self, work: Workspace, steps: int, key: str, what: str) -> AbstractContextManager[Run]:

@@ -4,6 +4,8 @@ Most of an adapter is smaller than half a step, so rounding to nearest would era
 weight a second time.
 """
 
+from collections.abc import Mapping
+
 import torch
 from torch import Tensor
 
@@ -18,22 +20,23 @@ from workbench.stages.storage import StoredCodes
 class _Merged(Derived):
     """The float weights that would compute what the codes and their adapters do."""
 
-    def __init__(self, adapted: PreparedLayers) -> None:
-        super().__init__(adapted)
-        self.adapted = adapted
+    def __init__(self, backbone: PreparedLayers, adapters: Mapping[str, Tensor]) -> None:
+        super().__init__(backbone)
+        self.backbone, self.adapters = backbone, adapters
 
     def weight(self, name: str) -> Tensor:
-        adapted = self.adapted
-        weight = adapted.rounded_weight(name)
-        if f"{name}.A" in adapted.adapters:
-            return torch.addmm(weight, adapted.adapters[f"{name}.B"], adapted.adapters[f"{name}.A"])
+        weight = self.backbone.rounded_weight(name)
+        if f"{name}.A" in self.adapters:
+            return torch.addmm(weight, self.adapters[f"{name}.B"], self.adapters[f"{name}.A"])
         return weight
 
 
 @torch.no_grad()
-def merge(adapted: PreparedLayers, job: StoredCodes, tokens: Tensor, description: str) -> None:
-    source, grids = _Merged(adapted), adapted.codes
-    walk = Calibration(source, [QuantizedStream(source, adapted, tokens, GPTQ(refit=0), grids=grids)], tokens)
+def merge(
+    backbone: PreparedLayers, adapters: Mapping[str, Tensor], job: StoredCodes, tokens: Tensor, description: str
+) -> None:
+    source, grids = _Merged(backbone, adapters), backbone.codes
+    walk = Calibration(source, [QuantizedStream(source, backbone, tokens, GPTQ(refit=0), grids=grids)], tokens)
     for block in track(source.architecture.blocks, description, "block"):
         job.save(block, walk.block([job if job.has(block) else None])[0].copy)
     job.fill(grids)

@@ -98,7 +98,7 @@ def mix(work: Workspace, measured: Step[Sensitivities]) -> Step[dict[str, Format
     """The format of each layer that had a choice."""
     plan = work.draft
     room = plan.recipe.max_mb, mixed_for(plan).planned_mb(plan)
-    key = digest(measured.key, room, plan.describe(), plan.adapters, version_of(".targets", "scipy"))
+    key = digest(measured.key, room, plan.describe(), plan.added_bits, version_of(".targets", "scipy"))
     return Step(key, lambda: parse_formats(work.store.json("mixes", key, lambda: choose_formats(plan, measured.get()))))
 
 

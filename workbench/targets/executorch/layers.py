@@ -160,8 +160,12 @@ class ExportLayers:
 
     def linear(self, name: str) -> nn.Module:
         if f"{name}.A" in self.weights:
-            return Adapted(self._base(name), self.tensor(f"{name}.A"), self.tensor(f"{name}.B"))
+            return Adapted(self._base(name), *(self.factor(self.weights[f"{name}.{each}"]) for each in "AB"))
         return self._base(name)
+
+    def factor(self, weight: Tensor | Codes) -> nn.Module:
+        """Half of an adapter."""
+        return self.quantized(weight, None) if isinstance(weight, Codes) else Linear(weight, None)
 
     def _base(self, name: str) -> nn.Module:
         if f"{name}.weight" in self.weights:

@@ -59,6 +59,10 @@ class VulkanLayers(ExportLayers):
             return Slices(slices) if len(slices) > 1 else slices[0]
         return Linear(torchao_tensor(codes, int8_activations=any(each for _, each in self.plan.schemes.values())), bias)
 
+    def factor(self, weight: Tensor | Codes) -> nn.Module:
+        """In float, since its int8 kernel has not been tried at an adapter's few channels."""
+        return Linear(weight.dequantize() if isinstance(weight, Codes) else weight, None)
+
     def norm(self, name: str) -> nn.Module:
         return _Norm(self.tensor(f"{name}.weight"), self.architecture.norm_eps)
 

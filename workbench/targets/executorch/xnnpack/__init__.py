@@ -57,8 +57,10 @@ class XNNPACK(ExecuTorch):
     def size(self, plan: Plan) -> Size:
         a, most = plan.architecture, super().size(plan).least
         least = most - self.layer_mb(plan, EMBEDDING) + super().layer_mb(plan, EMBEDDING)  # it may have only the copy
-        floats = sum(vectors(a).values()) + plan.added_floats + a.llama.head_dim**2 + a.width
+        floats = sum(vectors(a).values()) + a.llama.head_dim**2 + a.width
         floats += sum(min(block, DENSE_HADAMARD) ** 2 for block in set(plan.hadamards.values()))
         per_part = _PROGRAM_BYTES_PER_PART + (_BYTES_PER_BLOCK_FOR_CACHE if plan.recipe.kv_cache else 0)
-        most += (4 * floats + per_part * len(a.parts) + _BYTES_PER_ADAPTER * len(plan.adapters)) / 1e6
+        most += (
+            4 * floats + plan.added_bits / 8 + per_part * len(a.parts) + _BYTES_PER_ADAPTER * len(plan.adapters)
+        ) / 1e6
         return Size(least, most)

@@ -82,13 +82,14 @@ def shipped_layers(layers: PreparedLayers, differences: Path) -> tuple[Converted
     """The convert stage with what `find_differences` saved in place of its own, and the names of those tensors."""
     different = load_tensors(differences, layers.device)
 
-    def codes(layer: str) -> Codes:
-        own = layers.codes(layer)
-        values, scales = (
-            different.get(f"{layer}.weight", own.values),
-            different.get(f"{layer}.weight.scales", own.scales),
-        )
-        return replace(own, values=values, scales=scales)
+    def shipped(name: str, own: Codes) -> Codes:
+        return replace(own, values=different.get(name, own.values), scales=different.get(f"{name}.scales", own.scales))
 
-    adapters = {name: different.get(name, each) for name, each in layers.adapters.items()}
+    def codes(layer: str) -> Codes:
+        return shipped(f"{layer}.weight", layers.codes(layer))
+
+    adapters = {
+        name: shipped(name, each) if isinstance(each, Codes) else different.get(name, each)
+        for name, each in layers.adapters.items()
+    }
     return ConvertedLayers(_Floats(layers.base, different), layers.plan, codes, adapters), list(different)

@@ -15,7 +15,7 @@ from torch._export import utils as export_utils
 
 from workbench.base.keys import digest
 from workbench.base.quiet import collector_paused
-from workbench.formats import spell_format
+from workbench.formats import Format, Int, spell_format
 from workbench.formats.codes import Codes, storable
 from workbench.model.architecture import EMBEDDING, HEAD, part_of
 from workbench.model.llama_kind import LlamaKind
@@ -70,7 +70,8 @@ def _lower(plan: Plan, part: str, lengths: Lengths, folder: Path) -> None:
 def _graph_key(plan: Plan, part: str, lengths: Lengths) -> str:
     a = plan.architecture
     role = part if part in (EMBEDDING, HEAD) else (a.llama.attention_kind(part), part == a.blocks[-1])
-    layers = [(*map(spell_format, plan.schemes[name]), plan.adapters.get(name)) for name in a.matrices(part)]
+    ranks, in_int8 = plan.adapters, plan.int8_adapters
+    layers = [(*map(spell_format, plan.schemes[name]), ranks.get(name), name in in_int8) for name in a.matrices(part)]
     sites = {site.removeprefix(part): size for site, size in plan.hadamards.items() if part_of(site) == part}
     online = sites, part == HEAD and plan.has_bridge, spell_format(plan.recipe.kv_cache)
     shapes = a.llama.model_dump(exclude={"layer_kinds"}), a.vocabulary, [n.removeprefix(part) for n in vectors(a, part)]
@@ -83,17 +84,20 @@ def _stand_ins(plan: Plan, part: str) -> Weights:
     weights: dict[str, Tensor | Codes] = {
         name: torch.rand(size, generator=generator) for name, size in vectors(plan.architecture, part).items()
     }
+
+    def matrix(rows: int, columns: int, format: Format | None) -> Tensor | Codes:
+        if not format:
+            return torch.rand(rows, columns, generator=generator)
+        low, high = map(int, format.limits)
+        values = torch.randint(low, high, (rows, columns), dtype=torch.int8, generator=generator)
+        scales = torch.rand(rows, columns // (format.group or columns), generator=generator)
+        return Codes(format, values, storable(scales, format), None)
+
     for layer, (rows, columns) in plan.architecture.matrices(part).items():
-        if format := plan.schemes[layer].weights:
-            low, high = map(int, format.limits)
-            values = torch.randint(low, high, (rows, columns), dtype=torch.int8, generator=generator)
-            scales = torch.rand(rows, columns // (format.group or columns), generator=generator)
-            weights[f"{layer}.weight"] = Codes(format, values, storable(scales, format), None)
-        else:
-            weights[f"{layer}.weight"] = torch.rand(rows, columns, generator=generator)
+        weights[f"{layer}.weight"] = matrix(rows, columns, plan.schemes[layer].weights)
         if rank := plan.adapters.get(layer):
-            weights[f"{layer}.A"] = torch.rand(rank, columns, generator=generator)
-            weights[f"{layer}.B"] = torch.rand(rows, rank, generator=generator)
+            format = Int(8) if layer in plan.int8_adapters else None
+            weights |= {f"{layer}.A": matrix(rank, columns, format), f"{layer}.B": matrix(rows, rank, format)}
     if part == HEAD and plan.has_bridge:
         weights[BRIDGE] = torch.rand(plan.architecture.width, plan.architecture.width, generator=generator)
     return fuse(weights)
