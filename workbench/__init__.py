@@ -1,9 +1,14 @@
 """Quantize a language model, compare the recipes, and export and check the winner."""
 
+import os
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from workbench.base import __version__ as __version__
+
+# OpenMP's threads spin for milliseconds as they wait. On a busy machine, that holds the core that another one needs.
+if "OMP_WAIT_POLICY" not in os.environ:
+    os.environ.setdefault("GOMP_SPINCOUNT", "3000")  # read when torch is imported
 
 if TYPE_CHECKING:
     from workbench.api.benchmark import bench

@@ -1,3 +1,7 @@
+import os
+import subprocess
+import sys
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -41,3 +45,17 @@ def test_onednn_runs_and_passes_gradients(weight):
 def test_a_users_trace_sees_a_plain_linear_layer(weight, strict):
     traced = torch.export.export(Linear(weight, None), (torch.ones(1, 64, 1024),), strict=strict)
     assert [node.target for node in traced.graph.nodes if node.op == "call_function"] == [torch.ops.aten.linear.default]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only there does torch use GNU's OpenMP")
+@pytest.mark.parametrize(("chosen", "spins"), [({}, "3000"), ({"OMP_WAIT_POLICY": "PASSIVE"}, "0")])
+def test_waiting_threads_soon_sleep_unless_the_user_has_chosen(chosen, spins):
+    environment = {name: value for name, value in os.environ.items() if "OMP_" not in name}
+    shown = subprocess.run(
+        [sys.executable, "-c", "import workbench, torch"],
+        env=environment | chosen | {"OMP_DISPLAY_ENV": "verbose"},
+        capture_output=True,
+        text=True,
+        check=True,
+    )
+    assert f"GOMP_SPINCOUNT = '{spins}'" in shown.stderr
