@@ -25,14 +25,15 @@ def export_llm_inputs(model: str, folder: str, context: str, prefill: str) -> No
     import torch
 
     import workbench as wb
+    from workbench.targets.executorch import vectors
 
     checkpoint = wb.Study(model)._evaluator.checkpoint
-    a = checkpoint.architecture
+    found, a = checkpoint.architecture, checkpoint.architecture.llama
     renames = {"model.": "", "embed_tokens": "tok_embeddings", "lm_head": "output", "input_layernorm": "attention_norm"}
     renames |= {"post_attention_layernorm": "ffn_norm"} | {f"self_attn.{p}_proj": f"attention.w{p}" for p in "qkvo"}
     renames |= {f"mlp.{p}_proj": f"feed_forward.w{n}" for n, p in enumerate(["gate", "down", "up"], 1)}
     weights = {}
-    for name in [*(f"{layer}.weight" for layer in a.matrices()), *a.vectors()]:
+    for name in [*(f"{layer}.weight" for layer in found.matrices()), *vectors(found)]:
         tensor = checkpoint.tensor(name)
         if "q_proj" in name or "k_proj" in name:  # Meta's RoPE pairs neighbouring rows
             tensor = tensor.unflatten(0, (-1, 2, a.head_dim // 2)).transpose(1, 2).flatten(0, 2)
@@ -44,10 +45,10 @@ def export_llm_inputs(model: str, folder: str, context: str, prefill: str) -> No
     theta = json.loads((checkpoint.folder / "config.json").read_text())["rope_theta"]
     params = {"dim": a.width, "hidden_dim": a.mlp_width, "n_heads": a.heads, "n_kv_heads": a.kv_heads}
     params |= {
-        "n_layers": len(a.blocks),
+        "n_layers": len(found.blocks),
         "norm_eps": a.norm_eps,
         "rope_theta": float(theta),
-        "vocab_size": a.vocabulary,
+        "vocab_size": found.vocabulary,
     }
     config = {
         "base": {
@@ -130,8 +131,8 @@ def our_gptq(model: str, folder: str, calibration: str, refit: str) -> None:
     result._model.codes()
 
 
-def peer_gptq(model: str, folder: str) -> None:
-    """In fp32, because bf16 matrix products are far slower on most CPUs."""
+def peer_gptq(model: str, folder: str, observer: str) -> None:
+    """In fp32, because bf16 matrix products are far slower on most CPUs. The observer chooses the scales."""
     import torch
     from datasets import Dataset
     from llmcompressor import oneshot
@@ -141,16 +142,15 @@ def peer_gptq(model: str, folder: str) -> None:
 
     tokens = json.loads(Path(folder, "calibration.json").read_text())
     weights = {"num_bits": 4, "type": "int", "symmetric": True, "strategy": "group", "group_size": 32}
-    recipe = GPTQModifier(config_groups={"all": {"targets": ["Linear"], "weights": weights}}, ignore=["lm_head"])
+    group = {"targets": ["Linear"], "weights": weights | {"observer": observer}}
+    recipe = GPTQModifier(config_groups={"all": group}, ignore=["lm_head"])
     source = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
     data = Dataset.from_dict({"input_ids": tokens, "attention_mask": [[1] * len(row) for row in tokens]})
     oneshot(
         model=source, dataset=data, recipe=recipe, num_calibration_samples=len(tokens), max_seq_length=len(tokens[0])
     )
-    rounded = {name: layer for name, layer in source.named_modules() if name.endswith("_proj")}
-    save_file(
-        {f"{name}.weight": layer.weight.data for name, layer in rounded.items()}, Path(folder, "peer.safetensors")
-    )
+    rounded = {f"{name}.weight": each.weight.data for name, each in source.named_modules() if name.endswith("_proj")}
+    save_file(rounded, Path(folder, f"peer-{observer}.safetensors"))
 
 
 def gptq_quality(model: str, folder: str, calibration: str, evaluation: str, *refits: str) -> dict[str, float]:
@@ -160,7 +160,6 @@ def gptq_quality(model: str, folder: str, calibration: str, evaluation: str, *re
     from transformers import AutoModelForCausalLM
 
     torch.set_grad_enabled(False)
-    peer = load_file(Path(folder, "peer.safetensors"))
     source, rounded = (AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32) for _ in range(2))
     results = {refit: _our_result(model, folder, calibration, refit, evaluation) for refit in refits}
     windows = torch.from_numpy(results[refits[0]]._evaluator.texts.evaluation.tokens)[::2, None]
@@ -171,7 +170,9 @@ def gptq_quality(model: str, folder: str, calibration: str, evaluation: str, *re
         pairs = zip((rounded(window).logits[0].log_softmax(-1) for window in windows), references, strict=True)
         return statistics.mean((want.exp() * (want - got)).sum(-1).mean().item() for got, want in pairs)
 
-    scores = {"peer": score(peer)}
+    scores = {}
+    for file in Path(folder).glob("peer-*.safetensors"):
+        scores[file.stem.removeprefix("peer-")] = score(peer := load_file(file))
     for refit, result in results.items():
         codes = result._model.codes()
         scores[refit] = score({name: codes(name.removesuffix(".weight")).dequantize() for name in peer})

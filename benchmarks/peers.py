@@ -12,6 +12,7 @@ import sys
 import time
 from contextlib import suppress
 from importlib import metadata
+from itertools import product
 from pathlib import Path
 from typing import NamedTuple
 
@@ -23,6 +24,7 @@ from workbench.runtimes.launch import HOST_ENVIRONMENT
 
 JOBS = Path(__file__).with_name("jobs.py")
 PEERS = {"export_llm": ["executorch==1.5.1", "torchao==0.18.0"], "llm-compressor": ["llmcompressor==0.15.*"]}
+OBSERVERS = ["memoryless_minmax", "imatrix_mse"]  # llm-compressor's default, and its search for scales
 CONTEXT, PREFILL = 1024, 512
 
 
@@ -130,15 +132,16 @@ def gptq_rows(
     model: str, folder: Path, work: Path, calibration: str, evaluation: str, refits: list[float]
 ) -> list[dict[str, str]]:
     job("calibration_tokens", model, folder, calibration)
-    peer = measure([peer_python("llm-compressor", work), JOBS, "peer_gptq", model, folder], folder)
+    python = peer_python("llm-compressor", work)
+    peers = {each: measure([python, JOBS, "peer_gptq", model, folder, each], folder) for each in OBSERVERS}
     ours = {
         refit: measure([sys.executable, JOBS, "our_gptq", model, folder, calibration, refit], folder)
         for refit in refits
     }
     kl = job("gptq_quality", model, folder, calibration, evaluation, *ours)
     rows = []
-    for refit, cost in ours.items():
-        label = f"GPTQ, refit={refit} (KL {kl[str(refit)]:.4f} against {kl['peer']:.4f})"
+    for (refit, cost), (observer, peer) in product(ours.items(), peers.items()):
+        label = f"GPTQ, refit={refit} (KL {kl[str(refit)]:.4f}), against {observer} ({kl[observer]:.4f})"
         rows += [
             cost_row(label, cost, peer),
             row("The same, seconds", cost.wall_s, peer.wall_s, (cost.peak_mb, peer.peak_mb)),
