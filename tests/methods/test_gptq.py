@@ -53,6 +53,27 @@ def test_each_ingredient_lowers_the_output_error(problem, format):
     assert error(drifted, wb.GPTQ()) < error(drifted, wb.GPTQ(refit=0))
 
 
+def test_scales_suit_a_large_input_even_if_another_repeats_it(problem):
+    weight, inputs = problem
+    inputs[:, 0] *= 100
+    inputs[:, 100] = 0.99 * inputs[:, 0]  # so an error in the first could be made up for in full, by adding it here
+    searched = Solver(inputs.T @ inputs, None, wb.GPTQ()).quantize(weight, INT4).snapped(weight)
+    ours, plain = ((each.dequantize() - weight)[:, 0].norm() for each in (searched, round_weight(weight, INT4)))
+    assert ours < 0.4 * plain
+
+
+def test_what_a_few_tokens_show_is_not_taken_at_its_word(wide, tmp_path, monkeypatch):
+    def kl(store):
+        study = wb.Study(wide, calibration=wb.Text(windows=2, length=24), store=tmp_path / store)
+        return study.add({"gptq": wb.Recipe(weights=INT4, embedding=None, head=None, rounding=wb.GPTQ())})[0].row()[
+            "kl"
+        ]
+
+    wary = kl("wary")
+    monkeypatch.setattr("workbench.toolkit.inputs._ENOUGH_PER_INPUT", 0)
+    assert wary < 0.95 * kl("trusting")
+
+
 @pytest.mark.parametrize("inputs", [torch.ones(8, 160), torch.zeros(8, 160), torch.eye(160)[1:]])
 def test_finishes_on_identical_tokens_and_dead_channels(problem, inputs):
     weight = problem[0]

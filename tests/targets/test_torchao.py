@@ -1,6 +1,8 @@
 """Hugging Face checkpoints, in plain transformers, and as vLLM's loader reads them."""
 
+import importlib
 import json
+import sys
 
 import pytest
 import torch
@@ -158,6 +160,30 @@ def test_on_a_gpu_convert_and_device_run_the_real_kernels(preset, tmp_path):
     if missing := missing_kernel(Scheme(recipe.weights, recipe.activations), "cuda"):
         pytest.skip(missing)
     _, prepare, convert, device = add(tmp_path, recipe, device="auto", **WIDE).parity("torchao").rows
-    assert not convert["emulated"]
+    assert not convert["emulated"] and not device.get("unavailable"), device.get("unavailable")
     assert convert["kl"] == pytest.approx(prepare["kl"], rel=0.2, abs=1e-3)
     assert device["kl"] == pytest.approx(convert["kl"], rel=0.2, abs=1e-3)
+
+
+def test_loading_a_model_never_asks_the_hub_for_kernels(tmp_path, monkeypatch):
+    asked = []
+    monkeypatch.setattr(transformers.modeling_utils, "kernelize", lambda model, **options: asked.append(model))
+    result = add(tmp_path, wb.PRESETS["fp8-weight-only"], intermediate_size=80)  # new to the store
+    PretrainedProgram(result.export("torchao").folder)
+    assert not asked
+    transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "model")
+    assert asked  # as transformers does unless it is told not to
+
+
+def test_the_empty_mslk_of_pypi_is_no_kernel(tmp_path, monkeypatch):
+    (tmp_path / "mslk").mkdir()
+    (tmp_path / "mslk/__init__.py").touch()
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (9, 0))
+    try:
+        assert "PyTorch's package index" in missing_kernel(Scheme(wb.Int(4, 128)), "cuda")
+        (tmp_path / "mslk/quantize.py").touch()
+        importlib.invalidate_caches()
+        assert missing_kernel(Scheme(wb.Int(4, 128)), "cuda") is None
+    finally:
+        sys.modules.pop("mslk", None)

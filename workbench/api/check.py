@@ -53,6 +53,6 @@ def _logit_error(evaluator: Evaluator) -> float:
         if checkpoint.fine_tune and not find_spec("peft"):
             raise UserError("transformers needs PEFT to load this model's adapters. Run: pip install peft")
         loader = model_class(parse_config(checkpoint.settings))
-        oracle = loader.from_pretrained(checkpoint.folder, dtype=torch.float32, weights_only=True)
+        oracle = loader.from_pretrained(checkpoint.folder, dtype=torch.float32, weights_only=True, use_kernels=False)
     theirs = oracle(torch.from_numpy(tokens)).logits
     return float((ours - theirs).abs().max() / theirs.abs().max())

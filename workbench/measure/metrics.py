@@ -8,13 +8,17 @@ from torch import Tensor
 
 from workbench.base.store import Arrays
 
-_ROWS = 32  # of vocabulary-wide temporaries at a time
+_ROWS = 32  # of vocabulary-wide temporaries at a time, which then stay in the CPU's cache
+
+
+def _in_runs(logits: Tensor, *others: Tensor) -> Iterable[tuple[Tensor, ...]]:
+    return zip(*(each.split(_ROWS if logits.is_cpu else len(logits)) for each in (logits, *others)), strict=True)
 
 
 def score_tokens(logits: Tensor, reference: Tensor, following: Tensor) -> Tensor:
     """KL, negative log-likelihood and each side's likeliest token, [4, T], from logits [T, V] and next tokens [T]."""
     scores = []
-    for got, want, targets in zip(logits.split(_ROWS), reference.split(_ROWS), following.split(_ROWS), strict=True):
+    for got, want, targets in _in_runs(logits, reference, following):
         got, want = got.log_softmax(-1), want.log_softmax(-1)
         nll = -got.gather(-1, targets[:, None])[:, 0]
         likeliest = got.max(-1).indices, want.max(-1).indices
@@ -25,7 +29,7 @@ def score_tokens(logits: Tensor, reference: Tensor, following: Tensor) -> Tensor
 def score_targets(logits: Tensor, targets: Tensor) -> Tensor:
     """The log-probability of each target [T], and 1 where it is the likeliest token: [2, T]."""
     scores = []
-    for got, wanted in zip(logits.split(_ROWS), targets.split(_ROWS), strict=True):
+    for got, wanted in _in_runs(logits, targets):
         got = got.log_softmax(-1)
         chosen = got.gather(-1, wanted[:, None])[:, 0]
         scores.append(torch.stack([chosen, chosen == got.amax(-1)]))

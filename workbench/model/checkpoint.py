@@ -64,6 +64,7 @@ class Checkpoint:
         self._weights = WeightFiles(base.name, weights_in(base.folder), store)
         self.weights_key = digest([store.file_hash(file) for file in self._weights.sources])
         self._skeletons: dict[str, Skeleton] = {}
+        self._finite: set[str] = set()
         self.fine_tune = peft.FineTune(self.folder, store) if (self.folder / ADAPTER_CONFIG).exists() else None
         self._check_weights(store)
         if self.fine_tune:
@@ -141,17 +142,24 @@ class Checkpoint:
         """One tensor under transformers' name for it, in its own layout and type. Do not write to it."""
         return self.fine_tune.apply(name, self._read(name), is_transposed) if self.fine_tune else self._read(name)
 
-    def tensor(self, name: str) -> Tensor:
-        """One layer's ".weight" [out, in] or ".bias", or a norm's ".weight", in fp32."""
+    def tensor(self, name: str, device: str = "cpu") -> Tensor:
+        """One layer's ".weight" [out, in] or ".bias", or a norm's ".weight", in fp32. It is widened on the device."""
         import torch
 
+        from workbench.model.resident import uploaded
+
         place = self.architecture.locate(name)
-        tensor = self.stored(place.name, place.transposed)
-        tensor = tensor if place.expert is None else tensor[place.expert]
-        is_shared = place.name not in self._stored_as
+
+        def read() -> dict[str, Tensor]:
+            tensor = self.stored(place.name, place.transposed)
+            return {name: tensor if place.expert is None else tensor[place.expert]}
+
+        tensor = uploaded((self.weights_key, name), read, device)[name]
+        is_shared = place.name not in self._stored_as or device != "cpu"
         tensor = (tensor.T if place.transposed else tensor).to(torch.float32, copy=is_shared).contiguous()
-        if not tensor.sum().isfinite():
+        if name not in self._finite and not tensor.sum().isfinite():  # once, since a GPU has to stop for the answer
             raise UserError(f"{name} in {self.name} holds NaN or infinite values. Use an earlier checkpoint.")
+        self._finite.add(name)
         return tensor
 
     def skeleton(self, device: str) -> Skeleton:

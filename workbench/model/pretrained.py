@@ -39,7 +39,7 @@ class Pretrained:
         for name, codes in stored.items():  # those of a released checkpoint, which transformers would widen
             if name.endswith(".weight") and not codes.is_floating_point():
                 stored[name] = torch.zeros((), dtype=dtype).expand(codes.shape)
-        options = {"dtype": dtype, "output_loading_info": True, "ignore_mismatched_sizes": True}
+        options = {"dtype": dtype, "output_loading_info": True, "ignore_mismatched_sizes": True, "use_kernels": False}
         try:
             with quiet_imports(), _no_progress_bar(), torch.random.fork_rng(devices=[]):
                 config = parse_config(settings)

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 import transformers
 from torch import Tensor, nn
+from transformers.integrations import sdpa_attention
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from workbench.base.errors import UserError
@@ -66,8 +67,16 @@ def _reach_attention(module: Any, block: str) -> None:
     if {"ALL_ATTENTION_FUNCTIONS", "eager_attention_forward"} <= {*forward.__code__.co_names}:
         eager = forward.__globals__["eager_attention_forward"]
         stock = ALL_ATTENTION_FUNCTIONS.get_interface(module.config._attn_implementation, eager)
+        stock = _sdpa if stock is sdpa_attention.sdpa_attention_forward else stock
         module.config, module.hand_over = copy(module.config), (block, partial(stock, module))
         module.config._attn_implementation_internal = _OUR_ATTENTION
+
+
+def _sdpa(module: Any, q: Tensor, k: Tensor, v: Tensor, mask: Any, **keywords: Any) -> Any:
+    """In fp32, the only CUDA kernel that takes grouped heads needs memory by the square of the length."""
+    if q.is_cuda and sdpa_attention.use_gqa_in_sdpa(mask, k, v):  # otherwise transformers repeats them itself
+        k, v = (sdpa_attention.repeat_kv(x, q.shape[1] // x.shape[1]) for x in (k, v))
+    return sdpa_attention.sdpa_attention_forward(module, q, k, v, mask, **keywords)
 
 
 def _attend(module: Any, q: Tensor, k: Tensor, v: Tensor, attention_mask: Any = None, **keywords: Any) -> Any:

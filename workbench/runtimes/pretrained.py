@@ -19,7 +19,7 @@ from workbench.stages.gpu import gpu_tensor
 def load_model(source: str | Path, device: str, dtype: torch.dtype | str = "auto") -> Any:
     options = {"dtype": dtype, "device_map": device, "use_safetensors": True, "trust_remote_code": False}
     loader = model_class(AutoConfig.from_pretrained(source, trust_remote_code=False)) or AutoModelForCausalLM
-    return loader.from_pretrained(source, **options).eval()
+    return loader.from_pretrained(source, use_kernels=False, **options).eval()  # those are code from the hub
 
 
 def _load_in_fp32(folder: Path) -> Any:

@@ -18,6 +18,7 @@ LOOPBACK = "127.0.0.1"
 # Its standard input closes when this process ends, however it ends, and then the whole group is killed.
 _WITH_PARENT = ["sh", "-c", 'exec 3<&0; (read -r _ <&3; kill -9 0) & exec "$@" </dev/null 3<&-', "sh"]
 _PRIVATE = {"VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "VLLM_HOST_IP": LOOPBACK}
+_PRIVATE |= {"USE_HUB_KERNELS": "0"}  # or transformers would download code, and run it
 
 
 @dataclass

@@ -18,9 +18,14 @@ def missing_kernel(scheme: Scheme, device: str) -> str | None:
     generation = torch.cuda.get_device_capability(device) if device.startswith("cuda") else (0, 0)
     if scheme.activations == FP8() and generation < (8, 9):
         return "fp8 activations need an NVIDIA GPU of compute capability 8.9 or more."
-    if scheme.weights and scheme.weights.group and not (generation[0] == 9 and find_spec("mslk")):
-        return "torchao's int4 kernel needs a Hopper GPU and the mslk package."
+    if scheme.weights and scheme.weights.group and not (generation[0] == 9 and _has_mslk()):
+        return "torchao's int4 kernel needs a Hopper GPU, and mslk from PyTorch's package index."
     return None
+
+
+def _has_mslk() -> bool:
+    """The package of that name on PyPI is empty."""
+    return bool(find_spec("mslk") and find_spec("mslk.quantize"))
 
 
 def uses_gpu_kernel(plan: Plan, layer: str, device: str) -> bool:

@@ -83,11 +83,11 @@ class FloatLayers:
         self.has_new_basis = False  # whether norms, routers and biases can differ from the source's
 
     def weight(self, name: str) -> Tensor:
-        return self.checkpoint.tensor(f"{name}.weight").to(self.device)
+        return self.checkpoint.tensor(f"{name}.weight", self.device)
 
     def bias(self, name: str) -> Tensor | None:
         has_bias = self.architecture.has_bias(name)
-        return self.checkpoint.tensor(f"{name}.bias").to(self.device) if has_bias else None
+        return self.checkpoint.tensor(f"{name}.bias", self.device) if has_bias else None
 
     def gain(self, name: str) -> Tensor:
         return self.weight(name) + self.architecture.roles.norms[name]

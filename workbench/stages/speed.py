@@ -1,8 +1,9 @@
 """How this machine multiplies matrices, and how fast."""
 
 import time
-from contextlib import nullcontext
-from typing import Any
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from typing import Any, Literal
 
 import torch
 import torch.nn.functional as F
@@ -46,6 +47,17 @@ def _gains(x: Tensor, weight: Tensor) -> bool:
     if 0 < rows <= _FEW_ROWS:
         return weight.numel() >= _LEAST_WEIGHTS
     return rows >= _ROW_STEP and rows * weight.numel() >= _LEAST_PRODUCTS
+
+
+@contextmanager
+def gpu_products(precision: Literal["tf32", "ieee"]) -> Iterator[None]:
+    """TF32 rounds each factor to 11 bits, far finer than any quantizer. It is for calibration and training."""
+    matmul = torch.backends.cuda.matmul
+    before, matmul.fp32_precision = matmul.fp32_precision, precision
+    try:
+        yield
+    finally:
+        matmul.fp32_precision = before
 
 
 def operations_per_second(device: str) -> float:

@@ -13,17 +13,19 @@ from torch import Tensor
 from workbench.base.store import Store
 from workbench.formats.codes import Codes
 from workbench.model.architecture import EMBEDDING, HEAD, part_of
+from workbench.model.resident import uploaded
 from workbench.recipes.plan import Plan
 
 _TENSORS, _MOVED = "tensors.safetensors", "moved.json"
 
 
 def save_tensors(tensors: Mapping[str, Tensor], folder: Path) -> None:
-    save_file({name: tensor.detach().contiguous() for name, tensor in tensors.items()}, folder / _TENSORS)
+    save_file({name: tensor.detach().contiguous().cpu() for name, tensor in tensors.items()}, folder / _TENSORS)
 
 
 def load_tensors(folder: Path, device: str) -> dict[str, Tensor]:
-    return load_file(folder / _TENSORS, device)
+    """By way of the CPU: to safetensors, "cuda" is always the first GPU, and not this process's own."""
+    return {name: tensor.to(device) for name, tensor in load_file(folder / _TENSORS).items()}
 
 
 @dataclass(frozen=True)
@@ -78,9 +80,13 @@ class StoredCodes:
         layer = EMBEDDING if layer == HEAD and self.plan.shares_head else layer
         format = self.plan.schemes[layer].weights
         assert format is not None
-        with safe_open(self.folder(part_of(layer)) / _TENSORS, "pt", self.device) as file:
-            names = [name for name in file.keys() if name.startswith(f"{layer}.")]  # noqa: SIM118
-            fields = {name.rpartition(".")[2]: file.get_tensor(name) for name in names}
+
+        def read() -> dict[str, Tensor]:
+            with safe_open(self.folder(part_of(layer)) / _TENSORS, "pt") as file:
+                names = [name for name in file.keys() if name.startswith(f"{layer}.")]  # noqa: SIM118
+                return {name.rpartition(".")[2]: file.get_tensor(name) for name in names}
+
+        fields = uploaded((self.key, layer), read, self.device)
         return Codes(format, fields.pop("values"), fields.pop("scales"), fields.pop("zeros", None), fields)
 
 

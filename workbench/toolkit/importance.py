@@ -4,6 +4,7 @@ With next tokens sampled from the model itself, the loss's gradients g give the 
 in a layer's output then costs (g . d)^2 / 2 in KL.
 """
 
+from contextlib import nullcontext
 from functools import partial
 
 import torch
@@ -12,7 +13,9 @@ from torch import Tensor, nn
 from workbench.base.progress import track
 from workbench.model.architecture import EMBEDDING
 from workbench.model.passes import routed_tokens
+from workbench.model.resident import resident
 from workbench.stages.layers import FloatLayers, Relayed
+from workbench.stages.speed import gpu_products
 from workbench.toolkit.backprop import Kept
 
 
@@ -70,16 +73,18 @@ def _sample_gradient(logits: Tensor, draws: Tensor, out: Tensor) -> None:
 
 
 @torch.enable_grad()
+@gpu_products("tf32")
 def backpropagate(watched: Watched, checkpointing: bool, description: str) -> dict[str, Tensor]:
     """ "<layer>.tokens" [N, T] is each token's |g|^2, and "<layer>.channels" [out] is each output's share of it."""
     network = (watched if checkpointing else Kept(watched)).network
     head, generator, gradient = network.head(), torch.Generator().manual_seed(0), None
-    for index, window in enumerate(track(watched.tokens.split(1), description, "window")):
-        watched.window = index
-        logits = head(network.hidden_with_gradients(window, checkpointing))
-        gradient = torch.empty_like(logits) if gradient is None else gradient
-        draws = torch.rand(window.shape[1], 1, generator=generator).to(watched.device)
-        _sample_gradient(logits.detach()[0], draws, gradient[0])
-        logits.backward(gradient)
+    with resident(watched.device) if checkpointing else nullcontext():
+        for index, window in enumerate(track(watched.tokens.split(1), description, "window")):
+            watched.window = index
+            logits = head(network.hidden_with_gradients(window, checkpointing))
+            gradient = torch.empty_like(logits) if gradient is None else gradient
+            draws = torch.rand(window.shape[1], 1, generator=generator).to(watched.device)
+            _sample_gradient(logits.detach()[0], draws, gradient[0])
+            logits.backward(gradient)
     found = {f"{name}.tokens": rows for name, rows in watched.by_token.items()}
     return found | {f"{name}.channels": (sums / sums.sum()).nan_to_num() for name, sums in watched.by_channel.items()}

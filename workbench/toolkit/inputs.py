@@ -11,20 +11,21 @@ from workbench.model.protocols import batches
 from workbench.model.walk import Routed
 from workbench.stages.layers import FloatLayers
 
-_GRAM_TILE, _TOKENS_PER_INPUT = 192, 0.25
+_CPU_TILE, _GPU_TILE = 192, 2048
+_TOKENS_PER_INPUT, _ENOUGH_PER_INPUT = 0.25, 4
 
 
 def gram(inputs: Iterable[Tensor]) -> Tensor:
     """X'X, over batches of [..., width]. It is symmetric, so only its upper tiles are computed."""
     total = None
     for batch in inputs:
-        x = batch.flatten(0, -2)
+        x, tile = batch.flatten(0, -2), _CPU_TILE if batch.is_cpu else _GPU_TILE
         total = x.new_zeros(x.shape[1], x.shape[1]) if total is None else total
-        for start in range(0, x.shape[1], _GRAM_TILE):
-            total[start : start + _GRAM_TILE, start:].addmm_(x[:, start : start + _GRAM_TILE].T, x[:, start:])
+        for start in range(0, x.shape[1], tile):
+            total[start : start + tile, start:].addmm_(x[:, start : start + tile].T, x[:, start:])
     assert total is not None
-    for start in range(0, len(total), _GRAM_TILE):
-        stop = start + _GRAM_TILE
+    for start in range(0, len(total), tile):
+        stop = start + tile
         corner = total[start:stop, start:stop]
         corner.copy_(corner.triu() + corner.triu(1).T)
         total[stop:, start:stop] = total[start:stop, stop:].T
@@ -44,12 +45,15 @@ def token_factors(
     return (factors,) if routed else batches(factors)
 
 
-def distrust(hessian: Tensor, drift: Tensor | None, tokens: int) -> None:
-    """Few tokens show correlations that are not there, so an expert's rounding then tends to that to nearest."""
+def distrust(hessian: Tensor, drifts: Iterable[Tensor | None], tokens: int, is_expert: bool) -> None:
+    """Few tokens show correlations that are not there, so the rounding then tends to that to nearest."""
     diagonal = hessian.diagonal()
+    if not is_expert and tokens >= _ENOUGH_PER_INPUT * len(diagonal):
+        return
     diagonal.add_(diagonal + diagonal.mean(), alpha=_TOKENS_PER_INPUT * len(diagonal) / (tokens + 1))
-    if drift is not None:
-        drift.mul_(min(1, tokens / len(diagonal)))
+    for drift in drifts:
+        if drift is not None:
+            drift.mul_(min(1, tokens / len(diagonal)))
 
 
 def float_inputs(

@@ -14,7 +14,9 @@ from torch import Tensor
 from workbench.base.progress import progress_bar
 from workbench.base.store import Store
 from workbench.base.values import Row
+from workbench.model.resident import resident
 from workbench.stages.layers import FloatLayers
+from workbench.stages.speed import gpu_products
 from workbench.stages.storage import load_tensors, save_tensors
 from workbench.toolkit.ranks import place, summed
 
@@ -22,6 +24,7 @@ Loss = Callable[[int], tuple[Tensor, float]]  # for a step: what to minimize, an
 _VALIDATIONS = 4  # in a run, besides the one at its start
 _FEWEST_STEPS_BETWEEN, _MOST_STEPS_BETWEEN = 8, 100  # validations, at each of which the run is saved
 _ROWS = 16  # of vocabulary-wide temporaries at a time, which then stay in the CPU's cache
+_COPIES = 4  # of the parameters, still to be made: gradients, two moments, and the next best values
 _DIVERGED = 5.0  # times the validation loss at the start
 
 
@@ -41,6 +44,7 @@ class Objective:
 
     @classmethod
     @torch.no_grad()
+    @gpu_products("tf32")
     def distillation(
         cls, source: FloatLayers, validation: Tensor, training: Sequence[Tensor], name: str
     ) -> "Objective":
@@ -140,11 +144,15 @@ class Run:
         groups = [{"params": [each.requires_grad_()], "lr": rates[name]} for name, each in parameters.items()]
         optimizer = torch.optim.Adam(groups, betas=(0.9, 0.98), eps=1e-12, fused=True)
         best = {name: each.detach().clone() for name, each in parameters.items()}
-        history = self._resume(parameters, best, optimizer) or [self._row(0, None, self._validate(model))]
         interval = min(max(math.ceil(self.steps / _VALIDATIONS), _FEWEST_STEPS_BETWEEN), _MOST_STEPS_BETWEEN)
         diverged = False
 
-        with progress_bar(self.description, "step", self.steps) as bar:
+        with (
+            gpu_products("tf32"),
+            resident(self.objective.device, reserved=_COPIES * sum(each.nbytes for each in best.values())),
+            progress_bar(self.description, "step", self.steps) as bar,
+        ):
+            history = self._resume(parameters, best, optimizer) or [self._row(0, None, self._validate(model))]
             bar.update(len(history) - 1)
             for step in range(len(history), self.steps + 1):
                 for group, rate in zip(optimizer.param_groups, (rates[name] for name in parameters), strict=True):

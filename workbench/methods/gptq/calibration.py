@@ -17,6 +17,7 @@ from workbench.model.architecture import EMBEDDING, HEAD
 from workbench.model.walk import Walk
 from workbench.stages.layers import FloatLayers, Linear
 from workbench.stages.quantized import CacheRounded, PreparedLayers
+from workbench.stages.speed import gpu_products
 from workbench.stages.storage import StoredCodes
 from workbench.toolkit.inputs import distrust, gram, token_factors
 
@@ -71,6 +72,7 @@ class QuantizedStream:
     ) -> None:
         self.source, self.walk = source, _Unrounded(source, prepared).network.walk(tokens.to(source.device))
         self.plan, self.options, self.importance, self.grids = prepared.plan, options, importance, grids
+        self.tokens = tokens.numel()
 
     def settle(self, layers: list[str], exact: Walk | None, finished: Finished) -> dict[str, Codes]:
         """Round the layers that the walk has reached, and put them in its model."""
@@ -86,8 +88,8 @@ class QuantizedStream:
         if not layers:
             return {}
         hessian, drift, residual_drift = self._moments(layers, exact if self.options.refit else None)
-        if self.walk.routed:
-            distrust(hessian, drift, len(self.walk.routed.tokens))
+        routed = self.walk.routed
+        distrust(hessian, (drift, residual_drift), len(routed.tokens) if routed else self.tokens, bool(routed))
         solver, codes = Solver(hessian, drift, self.options), dict[str, Codes]()
         del hessian
         if self.grids:
@@ -115,6 +117,7 @@ class QuantizedStream:
             return token_factors(self.importance, layers, routed)
         return (routed.shares[None, :, None],) if routed else None
 
+    @gpu_products("tf32")
     def _moments(self, layers: list[str], exact: Walk | None) -> tuple[Tensor, Tensor | None, Tensor | None]:
         """X'X for the rounded inputs X, and E'X for the errors E of the inputs and of the residual stream."""
         activations, (rows, columns) = self.plan.schemes[layers[0]].activations, self.plan.shapes[layers[0]]
@@ -158,6 +161,7 @@ class Calibration:
                 codes |= stream.settle(layers, self.exact, done)
         return results
 
+    @gpu_products("tf32")
     def _advance(self) -> list[str]:
         if self.exact:
             self.exact.advance()

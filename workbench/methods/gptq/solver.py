@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from workbench.base.errors import UserError
-from workbench.formats import NF4, Format
+from workbench.formats import FP8, NF4, Format, Int
 from workbench.formats.codes import (
     SCALE_STEPS,
     Codes,
@@ -20,6 +20,8 @@ from workbench.formats.codes import (
 )
 from workbench.formats.rounding import row_chunks
 from workbench.methods.gptq import GPTQ
+from workbench.stages.replay import replay
+from workbench.stages.speed import gpu_products
 
 _LAZY_COLUMNS, _WEIGHTS_AT_ONCE, _INVERTED_AT_ONCE = 64, 2**26, 64
 _SHRINK_FACTORS = (1.1, 1.06, 1.02, 0.98, 0.94, 0.9, 0.86, 0.82, 0.75, 0.67, 0.58, 0.5)
@@ -31,10 +33,12 @@ class Solver:
     With X the quantized model's inputs and F the float model's, `hessian` is X'X and `drift` is (F - X)'X.
     """
 
+    @gpu_products("ieee")
     def __init__(self, hessian: Tensor, drift: Tensor | None, options: GPTQ) -> None:
         if not hessian.sum().isfinite():
             raise UserError("The model's activations overflow on the calibration text. Check the checkpoint.")
         self.options, self.drift = options, drift
+        self.energies = hessian.diagonal().clamp(min=1e-30)  # of each input
         self.order = hessian.diagonal().argsort(descending=True, stable=True)
         # Factoring H in reverse order gives H = R R' with R upper triangular, and so inv(H) = U'U with U = inv(R).
         backwards = self.order.flip(0)
@@ -74,8 +78,8 @@ class Solver:
             step = missed[:, self.order] @ self.upper.T @ self.upper
             weight = weight + self.options.refit * step[:, self.restore]
         if self.options.scale_search:
-            # An error in column i costs 1 / U[i, i]^2 once the later columns have made up for it.
-            scales, zeros = _search_scales(weight, format, self.upper.diagonal()[self.restore] ** -2)
+            # Not by what is left of an error once other columns have made up for it: that clips the largest inputs.
+            scales, zeros = _search_scales(weight, format, self.energies)
         else:
             scales, zeros = range_scales(grouped(weight, format), format)
         scales, nested = nest(scales, format) if isinstance(format, NF4) else (scales, {})
@@ -84,23 +88,30 @@ class Solver:
 
     def _round(self, weight: Tensor, format: Format, scales: Tensor, zeros: Tensor | None) -> Tensor:
         columns = weight.T[self.order]  # [in, out], so that each step reads one contiguous row
-        group_of = (self.order // (format.group or len(columns))).tolist()
-        group_scales = scales[..., 0].T.contiguous().unbind()
-        group_zeros = [None] * len(group_scales) if zeros is None else zeros[..., 0].T.contiguous().unbind()
-        levels = []
+        group_of = self.order // (format.group or len(columns))
+        grid = [each[..., 0].T.contiguous() for each in (scales, zeros) if each is not None]
+        levels = torch.empty_like(columns)
         for start in range(0, len(columns), _LAZY_COLUMNS):
-            stop = start + _LAZY_COLUMNS
-            batch = columns[start:stop]
-            spread = self.upper[start:stop, start:] / self.upper.diagonal()[start:stop, None]
-            within = spread[:, :_LAZY_COLUMNS]
-            for index, (column, shares) in enumerate(zip(batch.unbind(), within.unbind(), strict=True)):
-                group = group_of[start + index]
-                scale, zero = group_scales[group], group_zeros[group]
-                levels.append(nearest_levels(column, scale, zero, format))
-                column.addcmul_(centred(levels[-1], zero), scale, value=-1)  # the column now holds its error
-                batch[index + 1 :].addr_(shares[index + 1 :], column, alpha=-1)
-            columns[stop:].addmm_(spread[:, _LAZY_COLUMNS:].T, batch, alpha=-1)
-        return torch.stack(levels)[self.restore].T
+            run = slice(start, stop := start + _LAZY_COLUMNS)
+            spread = self.upper[run, start:] / self.upper.diagonal()[run, None]
+            given = columns[run], spread[:, :_LAZY_COLUMNS], *(each[group_of[run]] for each in grid)
+            is_recordable = weight.is_cuda and isinstance(format, Int | FP8)  # a user's format can run any code
+            levels[run], errors = replay(_round_run, format, *given) if is_recordable else _round_run(format, *given)
+            columns[stop:].addmm_(spread[:, _LAZY_COLUMNS:].T, errors, alpha=-1)
+        return levels[self.restore].T
+
+
+def _round_run(
+    format: Format, columns: Tensor, spread: Tensor, scales: Tensor, zeros: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
+    """Round a few `columns` [n, out] in turn. Gives their levels, and their errors, which it writes over them."""
+    levels, each_zero = [], [None] * len(columns) if zeros is None else zeros.unbind()
+    steps = zip(columns.unbind(), spread.unbind(), scales.unbind(), each_zero, strict=True)
+    for done, (column, shares, scale, zero) in enumerate(steps, 1):
+        levels.append(nearest_levels(column, scale, zero, format))
+        column.addcmul_(centred(levels[-1], zero), scale, value=-1)
+        columns[done:].addr_(shares[done:], column, alpha=-1)
+    return torch.stack(levels), columns
 
 
 def _invert(upper: Tensor) -> None:

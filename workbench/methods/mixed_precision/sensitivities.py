@@ -12,12 +12,14 @@ from workbench.methods.gptq.solver import Solver
 from workbench.model.architecture import EMBEDDING, HEAD
 from workbench.recipes.plan import Plan
 from workbench.stages.layers import FloatLayers
+from workbench.stages.speed import gpu_products
 from workbench.toolkit.inputs import distrust, float_inputs, gram, token_factors
 
 _MOST_WINDOWS = 32
 
 
 @torch.no_grad()
+@gpu_products("tf32")
 def measure_sensitivity(
     source: FloatLayers,
     plan: Plan,
@@ -27,7 +29,7 @@ def measure_sensitivity(
     description: str,
 ) -> dict[str, dict[str, float]]:
     """KL by layer and format."""
-    stride = -(-len(tokens) // _MOST_WINDOWS)
+    stride, read_by_gptq = -(-len(tokens) // _MOST_WINDOWS), tokens.numel()
     tokens = tokens[::stride]
     importance = {name: each[::stride] if name.endswith(".tokens") else each for name, each in importance.items()}
 
@@ -47,8 +49,7 @@ def measure_sensitivity(
             factors = token_factors(importance, layers, routed)
             weighted = map(torch.mul, inputs, factors) if options.loss_aware else inputs
             hessian = gram(weighted)
-            if routed:
-                distrust(hessian, None, len(routed.tokens))
+            distrust(hessian, (), len(routed.tokens) if routed else read_by_gptq, bool(routed))
             solver = Solver(hessian, None, options)
             spread = solver.spread[solver.restore][:, solver.restore]
             inputs = [x @ spread.T for x in inputs]

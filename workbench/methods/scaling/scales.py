@@ -13,6 +13,7 @@ from workbench.methods.rotation.matrices import online_weight
 from workbench.model.architecture import Link
 from workbench.recipes.plan import Plan
 from workbench.stages.layers import Derived, FloatLayers
+from workbench.stages.speed import gpu_products
 from workbench.toolkit.inputs import float_inputs, gram
 
 _WIDEST_RATIO = 100.0  # to the typical channel, so that a dead one cannot blow up the layer before it
@@ -91,6 +92,7 @@ def _relative(magnitudes: Tensor) -> Tensor:
 
 
 @torch.no_grad()
+@gpu_products("tf32")
 def find_scales(
     source: FloatLayers, plan: Plan, tokens: Tensor, choose: Callable[[Readers], Tensor], description: str
 ) -> dict[str, Tensor]:
