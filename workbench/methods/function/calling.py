@@ -131,7 +131,7 @@ def round_with(
             layers, batches, routed = next(inputs)
             hessian = gram(batches) / tokens.numel()
             if routed:
-                distrust(hessian, None, len(routed.tokens))
+                distrust(hessian, (), len(routed.tokens), is_expert=True)
             hessians |= dict.fromkeys(layers, hessian if hessian.any() else torch.eye(len(hessian)).to(hessian))
         if not job.has(block):
             codes, moved = {}, {}

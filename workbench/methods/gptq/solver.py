@@ -78,8 +78,10 @@ class Solver:
             step = missed[:, self.order] @ self.upper.T @ self.upper
             weight = weight + self.options.refit * step[:, self.restore]
         if self.options.scale_search:
-            # Not by what is left of an error once other columns have made up for it: that clips the largest inputs.
-            scales, zeros = _search_scales(weight, format, self.energies)
+            # An error in column i costs 1 / U[i, i]^2 once the later columns have made up for it. That lets the
+            # largest inputs be clipped, which costs a fifth more KL unless later layers are refitted.
+            costs = self.upper.diagonal()[self.restore] ** -2 if self.options.refit else self.energies
+            scales, zeros = _search_scales(weight, format, costs)
         else:
             scales, zeros = range_scales(grouped(weight, format), format)
         scales, nested = nest(scales, format) if isinstance(format, NF4) else (scales, {})
