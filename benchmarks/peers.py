@@ -23,7 +23,7 @@ from workbench.display.blocks import Table
 from workbench.runtimes.launch import HOST_ENVIRONMENT
 
 JOBS = Path(__file__).with_name("jobs.py")
-PEERS = {"export_llm": ["executorch==1.5.1", "torchao==0.18.0"], "llm-compressor": ["llmcompressor==0.15.*"]}
+PEERS = {"export_llm": ["executorch==1.7.0", "torchao==0.18.0"], "llm-compressor": ["llmcompressor==0.15.*"]}
 OBSERVERS = ["memoryless_minmax", "imatrix_mse"]  # llm-compressor's default, and its search for scales
 CONTEXT, PREFILL = 1024, 512
 

@@ -5,6 +5,7 @@ import signal
 import subprocess
 import sys
 import time
+from contextlib import suppress
 
 import psutil
 import pytest
@@ -74,4 +75,7 @@ def test_while_a_child_process_works(one_block, tmp_path, command, kind):
     children = psutil.Process(process.pid).children(recursive=True)
     os.killpg(process.pid, signal.SIGINT)
     check_ends_in_one_line(process)
-    assert not [*tmp_path.rglob(f"*{UNFINISHED}*"), *tmp_path.glob("out"), *filter(psutil.Process.is_running, children)]
+    assert not [*tmp_path.rglob(f"*{UNFINISHED}*"), *tmp_path.glob("out")]
+    for child in children:
+        with suppress(psutil.NoSuchProcess):
+            assert child.status() == psutil.STATUS_ZOMBIE  # in a container, nothing may collect an orphan

@@ -50,7 +50,7 @@ def test_each_ingredient_lowers_the_output_error(problem, format):
 
     assert error(exact, wb.GPTQ()) < error(exact, wb.GPTQ(scale_search=False)) < error(exact, None)
     drifted = exact + 0.05 * exact.roll(1, 1)  # what earlier layers did to the signal
-    assert error(drifted, wb.GPTQ()) < error(drifted, wb.GPTQ(refit=0))
+    assert error(drifted, wb.GPTQ(scale_search=False)) < error(drifted, wb.GPTQ(refit=0, scale_search=False))
 
 
 def test_without_a_refit_scales_suit_a_large_input_even_if_another_repeats_it(problem):

@@ -86,7 +86,7 @@ def test_a_config_cannot_choose_a_kernel_from_the_hub(copy):
 
 
 @pytest.mark.parametrize("kind", ["llama", "gpt2"])
-@pytest.mark.parametrize("layout", ["no prefix", "pickled", "old pickle", "pickled shards"])
+@pytest.mark.parametrize("layout", ["no prefix", "pickled", "pickled shards"])
 def test_weights_as_older_tools_saved_them(kind, layout, tmp_path):
     model = tiny.make_model() if kind == "llama" else tiny_architectures.make_model(kind)
     (tiny.save(model, tmp_path) / "model.safetensors").unlink()
@@ -99,8 +99,15 @@ def test_weights_as_older_tools_saved_them(kind, layout, tmp_path):
             torch.save({name: each for name, each in tensors.items() if shards[name] == shard}, tmp_path / shard)
         (tmp_path / "pytorch_model.bin.index.json").write_text(json.dumps({"metadata": {}, "weight_map": shards}))
     else:
-        torch.save(tensors, tmp_path / "pytorch_model.bin", _use_new_zipfile_serialization=layout == "pickled")
+        torch.save(tensors, tmp_path / "pytorch_model.bin")
     assert assert_logits_are_transformers(tmp_path).plan.shares_head
+
+
+def test_a_pickle_that_cannot_be_read_safely_is_named_as_old(copy):
+    (copy / "model.safetensors").unlink()
+    torch.save({"weight": torch.ones(2)}, copy / "pytorch_model.bin", _use_new_zipfile_serialization=False)
+    with pytest.raises(wb.UserError, match=r"before PyTorch 1\.6"):
+        wb.Study(copy)
 
 
 def test_code_in_a_pickle_is_not_run(copy):

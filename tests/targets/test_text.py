@@ -248,7 +248,7 @@ def test_every_target_carries_the_end_tokens_added_tokens_and_named_templates(ta
         lengths = [program.load_method(name)([])[0] for name in ("get_max_seq_len", "get_max_context_len")]
         assert lengths == [64, 64]  # or the runner would not stop when the context is full
     if target == "qnn":
-        assert "compiled with Qualcomm's SDK 2.49" in str(export)
+        assert "compiled with Qualcomm's SDK 2.51" in str(export)
 
     assert export.manifest["name"] == "mine.toml"
     for file in filter(lambda each: each.is_file(), export.folder.rglob("*")):

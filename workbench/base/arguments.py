@@ -11,11 +11,10 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from types import FunctionType, NoneType, SimpleNamespace, UnionType
-from typing import Any, Literal, TypeVar, Union, cast, get_args, get_origin, get_type_hints
+from typing import Any, Literal, Union, cast, get_args, get_origin, get_type_hints
 
 from workbench.base.errors import UserError, unknown
 
-Checked = TypeVar("Checked", bound=Callable[..., Any])
 _LISTS: tuple[Any, ...] = (Iterable, Sequence, list)
 _WORDS: dict[Any, str] = {str: "a string", int: "a whole number", float: "a number", bool: "True or False"}
 _WORDS |= {Path: "a path", NoneType: "None", Callable: "a function", Mapping: "a dict"} | dict.fromkeys(
@@ -30,7 +29,7 @@ class _Misfit(Exception):
         self.value, self.hint, self.place = value, hint, place
 
 
-def checked(target: Checked) -> Checked:
+def checked[Checked: Callable[..., Any]](target: Checked) -> Checked:
     """Decorates a function, or a class's constructor and public methods."""
     if not isinstance(target, type):
         return cast(Checked, checking(target))

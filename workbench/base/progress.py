@@ -2,9 +2,8 @@
 
 import os
 from collections.abc import Iterable
-from typing import Any, TypeVar
+from typing import Any
 
-Item = TypeVar("Item")
 TEXT_ONLY = "WORKBENCH_TEXT_PROGRESS"  # set for kernels that run without a browser
 
 
@@ -17,7 +16,7 @@ def progress_bar(description: str, unit: str, total: int | None = None, items: I
     return tqdm(items, desc=description, unit=unit, total=total, leave=False, mininterval=0.5)
 
 
-def track(items: Iterable[Item], description: str, unit: str, total: int | None = None) -> Iterable[Item]:
+def track[Item](items: Iterable[Item], description: str, unit: str, total: int | None = None) -> Iterable[Item]:
     return progress_bar(description, unit, total, items)
 
 

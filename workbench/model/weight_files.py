@@ -83,13 +83,18 @@ def _unpickled(file: Path, store: Store) -> Path:
 
     def write(folder: Path) -> None:
         import pickle
-        import zipfile
 
         import torch
         from safetensors.torch import save_file
 
+        with file.open("rb") as opened:
+            if opened.read(1) == pickle.PROTO:  # later files are zip archives
+                raise UserError(
+                    f"{file} has the format from before PyTorch 1.6, which PyTorch cannot read without running its "
+                    "code. Use the model's safetensors. If you trust the file, load it and save it again."
+                )
         try:
-            tensors = torch.load(file, "cpu", weights_only=True, mmap=zipfile.is_zipfile(file))
+            tensors = torch.load(file, "cpu", weights_only=True, mmap=True)
         except pickle.UnpicklingError:
             raise UserError(
                 f"{file} is damaged, a Git LFS pointer, or holds code beside its tensors, which is never run. "

@@ -25,7 +25,7 @@ from workbench.targets.text_check import transformers_fault
 if TYPE_CHECKING:
     from workbench.targets.job import Job
 
-EXECUTORCH_VERSION = "1.5.1"
+EXECUTORCH_VERSION = "1.7.0"
 FUSED = {"qkv_proj": ("q_proj", "k_proj", "v_proj"), "gate_up_proj": ("gate_proj", "up_proj")}
 _WHY_ON_CPU = {
     "embedding.*|flip": "{0} has no lookup in a table of this format",

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Generic, TypeVar
+from typing import TYPE_CHECKING, Any
 
 from workbench.base.keys import MODEL_CODE, digest, version_of
 from workbench.base.store import Store
@@ -24,7 +24,6 @@ if TYPE_CHECKING:
     from workbench.toolkit.texts import Texts
     from workbench.toolkit.training import Objective, Run
 
-T = TypeVar("T")
 History = dict[str, Any]
 Compute = Callable[[], tuple[dict[str, "Tensor"], History | None]]
 _HISTORY = "history.json"
@@ -36,7 +35,7 @@ def under_torchrun() -> bool:
 
 
 @dataclass(frozen=True)
-class Step(Generic[T]):
+class Step[T]:
     """Something that is computed only when `get` is called. `key` covers all that decides it."""
 
     key: str

@@ -17,16 +17,15 @@ from workbench.targets.executorch import ExecuTorch
 from workbench.targets.target import Lengths, is_symmetric
 
 _BY_HTP = {
-    68: "SA8295 SM8350 QCM6490",
+    68: "SA8295 SA8540 SM8350 QCM6490",
     69: "SM8450 SM8475 SXR2230P",
-    73: "SC8380XP SM8550 SA8255 SSG2115P SSG2125P SXR1230P QCS9100",
+    73: "SC8380XP SM7675 SM8550 SM8635 SA8255 SSG2115P SSG2125P SXR1230P QCS9100",
     75: "SM8650",
     79: "SM8750 SXR2330P",
-    81: "SA8797 SM8850 SM8845 SAR2230P SW6100",
+    81: "SA8797 SC8480XP SM8850 SM8845 SAR2230P SW6100",
 }
 HTP_VERSIONS = {soc: version for version, socs in _BY_HTP.items() for soc in socs.split()}
 HOST_LIBRARIES = "lib/x86_64-linux-clang"
-_DEFAULT_SDK = "2.37"
 _BLOCKS = (32, 64, 128)
 _SHARD_MB = 256  # lowering holds many copies of a shard, and an HTP session maps only so much at once
 
@@ -94,7 +93,7 @@ class QNN(ExecuTorch):
     def app_notes(self, manifest: dict[str, Any]) -> list[str]:
         needs = (
             f"It was compiled with Qualcomm's SDK {manifest['qnn_version']}, and older libraries do not load it. "
-            f"ExecuTorch's own default is {_DEFAULT_SDK}, so build the runner with this SDK, and ship its libraries."
+            "Build the runner with this SDK or a later one, and ship its libraries."
         )
         return [needs, *super().app_notes(manifest)]
 

@@ -62,7 +62,9 @@ def _lower(plan: Plan, part: str, lengths: Lengths, folder: Path) -> None:
     piece = build_piece(plan, part, weights, lengths)
     # In every pass, torch lists all operators again for each namespace, in case one has been added.
     list_once = patch.object(export_utils, "_materialize_cpp_cia_ops", cache(export_utils._materialize_cpp_cia_ops))
-    with list_once, collector_paused():
+    # This check takes the longest input for the only one. If that fills the cache, torch would fix the position at 0.
+    any_position = patch("executorch.extension.llm.custom_ops.custom_ops._validate_update_cache_params")
+    with list_once, any_position, collector_paused():
         traced = trace(piece, plan.architecture.llama, lengths)
         save_template(traced, part_constants(part, weights), piece.reads, piece.writes, folder)
 
