@@ -46,7 +46,10 @@ def test_gptq_gives_the_cpus_codes(format):
     x = torch.randn(2000, 224, generator=generator) @ torch.randn(224, 224, generator=generator)
     for weight in torch.randn(2, 64, 224, generator=generator):  # the second replays the first one's graphs
         cpu, gpu = (
-            Solver((x.T @ x).to(device), None, wb.GPTQ()).quantize(weight.to(device), format).dequantize().cpu()
+            Solver((x.T @ x).to(device), None, wb.GPTQ(), format.group)
+            .quantize(weight.to(device), format)
+            .dequantize()
+            .cpu()
             for device in ("cpu", "cuda")
         )
         assert torch.isclose(cpu, gpu, rtol=1e-3).float().mean() > 0.9

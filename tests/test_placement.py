@@ -15,8 +15,9 @@ from workbench.toolkit import backprop
 
 TEXTS = {"calibration": wb.Text(windows=2, length=32), "evaluation": wb.Text(windows=2, length=32)}
 INT4, TRAINING = wb.PRESETS["int4-rtn"], {"rank": 2, "steps": 1}
+TWO_SIDED = wb.GPTQ(loss_aware=True, two_sided=True)
 CASES = [
-    ("llama", INT4.replace(rounding=wb.GPTQ(loss_aware=True), rotation=wb.SpinQuant(steps=1), max_mb=0.2)),
+    ("llama", INT4.replace(rounding=TWO_SIDED, rotation=wb.SpinQuant(steps=1), max_mb=0.2)),
     ("llama", INT4.replace(rounding=wb.HQQ(), scaling=wb.AWQ(), adapter=wb.QLoRA(**TRAINING), kv_cache=wb.Int(8))),
     ("llama", wb.Recipe(weights=wb.NF4(32), adapter=wb.QLoRA(**TRAINING, qat_steps=1, checkpointing=True, merge=True))),
     ("qwen3_moe", wb.Recipe(weights=wb.FP8(), rounding=wb.GPTQ())),

@@ -3,9 +3,11 @@ import torch
 
 import workbench as wb
 from tests import tiny
+from workbench.formats.codes import Codes
 from workbench.formats.rounding import round_weight
 from workbench.methods.gptq.calibration import QuantizedStream
 from workbench.methods.gptq.solver import Solver
+from workbench.methods.gptq.two_sided import round_in_turns
 from workbench.model.network import Network
 
 INT4 = wb.Int(4, 32)
@@ -18,11 +20,17 @@ def problem():
     return torch.randn(24, 160), inputs
 
 
-def optimal_brain_quantization(weight, hessian, scales):
+def damped(hessian):
+    return hessian + 0.01 * hessian.diagonal().mean() * torch.eye(len(hessian))
+
+
+def largest_first(hessian):
+    return hessian.diagonal().argsort(descending=True).tolist()
+
+
+def optimal_brain_quantization(weight, hessian, scales, order):
     """The update that GPTQ is a fast form of: invert what is left of the Hessian anew for each column."""
-    weight, hessian = weight.double().clone(), hessian.double()
-    left = hessian.diagonal().argsort(descending=True).tolist()
-    hessian = hessian + 0.01 * hessian.diagonal().mean() * torch.eye(len(hessian))
+    weight, hessian, left = weight.double().clone(), hessian.double(), list(order)
     codes = torch.zeros_like(weight)
     while left:
         column, inverse = left[0], torch.linalg.inv(hessian[left][:, left])
@@ -33,10 +41,53 @@ def optimal_brain_quantization(weight, hessian, scales):
     return codes
 
 
-def test_codes_equal_the_papers_slow_form(problem):
+@pytest.mark.parametrize("group", [None, 32])
+def test_codes_equal_the_papers_slow_form(problem, group):
     weight, inputs = problem
-    codes = Solver(inputs.T @ inputs, None, wb.GPTQ()).quantize(weight, INT4)
-    assert (codes.values == optimal_brain_quantization(weight, inputs.T @ inputs, codes.scales)).float().mean() > 0.99
+    order = largest_first(hessian := inputs.T @ inputs)
+    if group:
+        order.sort(key=lambda column: -hessian.diagonal().view(-1, group).sum(1)[column // group])
+    codes = Solver(hessian, None, wb.GPTQ(), group).quantize(weight, INT4)
+    assert (codes.values == optimal_brain_quantization(weight, damped(hessian), codes.scales, order)).all(1).sum() >= 23
+
+
+def test_two_sided_codes_equal_the_slow_form_on_the_kronecker_product(problem):
+    weight, inputs = problem[0][:12, :32], problem[1][:, :32]
+    gradients = torch.randn(2, 100, 6) @ torch.randn(2, 6, 6)
+    hessian, covariances = inputs.T @ inputs, gradients.mT @ gradients
+    solver, grid = Solver(hessian, None, wb.GPTQ()), Codes(INT4, torch.zeros(2, 32), torch.full((2, 1), 0.4), None)
+    got = round_in_turns(weight, covariances, lambda rows: solver.round_onto(rows, grid)).values
+    for rows, ours, covariance in zip(weight.split(6), got.split(6), covariances, strict=True):
+        both = torch.kron(damped(0.7 * covariance + 0.3 * covariance.diagonal().diag()), damped(hessian))
+        order = [32 * row + column for row in largest_first(covariance) for column in largest_first(hessian)]
+        want = optimal_brain_quantization(rows.flatten()[None], both, torch.full((1, 6), 0.4), order)
+        assert ours.flatten().tolist() == want[0].tolist()
+
+
+@pytest.mark.parametrize("format", [INT4, wb.Int(3, 32, symmetric=False), wb.Int(8, 16)], ids=str)
+def test_trying_out_scales_beats_choosing_them_first(problem, format):
+    weight, inputs = torch.randn(200, 160), problem[1] / problem[1].std(0)
+    tried, chosen = (
+        (inputs @ (Solver(inputs.T @ inputs, None, wb.GPTQ(), group).quantize(weight, format).dequantize() - weight).T)
+        for group in (format.group, None)
+    )
+    assert tried.square().sum() < 0.97 * chosen.square().sum()
+
+
+def test_outputs_that_the_loss_ignores_are_rounded_one_sided(problem):
+    weight, inputs = problem
+    solver = Solver(inputs.T @ inputs, None, wb.GPTQ())
+    ignored = solver.quantize(weight, wb.FP8(), covariances=torch.zeros(2, 12, 12))
+    assert ignored.dequantize().equal(solver.quantize(weight, wb.FP8()).dequantize())
+
+
+def test_two_sided_rounding_has_less_kl_and_needs_the_gradients(llama):
+    one_sided = wb.Recipe(weights=INT4, embedding=None, head=None, rounding=wb.GPTQ(loss_aware=True))
+    recipes = {"one": one_sided, "two": one_sided.replace(rounding=wb.GPTQ(loss_aware=True, two_sided=True))}
+    one, two = (each.row()["kl"] for each in wb.Study(llama).run(recipes).results.values())
+    assert two < 0.9 * one
+    with pytest.raises(wb.UserError, match="loss_aware=True"):
+        wb.Study(llama).add({"it": one_sided.replace(rounding=wb.GPTQ(two_sided=True))})
 
 
 @pytest.mark.parametrize("format", [INT4, wb.Int(3, 32, symmetric=False), wb.Int(2), wb.FP8()], ids=str)
@@ -77,7 +128,7 @@ def test_what_a_few_tokens_show_is_not_taken_at_its_word(wide, tmp_path, monkeyp
 @pytest.mark.parametrize("inputs", [torch.ones(8, 160), torch.zeros(8, 160), torch.eye(160)[1:]])
 def test_finishes_on_identical_tokens_and_dead_channels(problem, inputs):
     weight = problem[0]
-    codes = Solver(inputs.T @ inputs, torch.zeros(160, 160), wb.GPTQ(damping=1e-9)).quantize(weight, INT4)
+    codes = Solver(inputs.T @ inputs, torch.zeros(160, 160), wb.GPTQ(damping=1e-9), 32).quantize(weight, INT4)
     assert (codes.dequantize() - weight).norm() < 0.3 * weight.norm()
 
 

@@ -25,7 +25,7 @@ Windows = Annotated[int | None, typer.Option(help="How many windows of the evalu
 Context = Annotated[int | None, typer.Option(help="The KV cache's length.  [default: 2048, or the model's limit]")]
 Prefill = Annotated[int | None, typer.Option(help="The most tokens in one call.  [default: the context]")]
 StoreFolder = Annotated[Path | None, typer.Option(help="Where results are kept.  [default: the user's cache]")]
-MaxMB = Annotated[float | None, typer.Option(help="The size that the recipe auto must fit, in MB of exported files.")]
+MaxMB = Annotated[float | None, typer.Option(help="The size that auto or thorough must fit, in MB of exported files.")]
 TaskNames = Annotated[
     list[str] | None,
     typer.Option(
@@ -44,10 +44,10 @@ Json = Annotated[bool, typer.Option("--json", help="Print one JSON array of rows
 
 
 def read_recipes(names: list[str], max_mb: float | None) -> dict[str, "RecipeLike"]:
-    from workbench.recipes.recipe import within
+    from workbench.recipes.recipe import SIZED, within
 
-    if max_mb is not None and "auto" not in names:
-        raise UserError("--max-mb is for --recipe auto. Add that, or write `max_mb` in a recipe file.")
+    if max_mb is not None and not set(names) & set(SIZED):
+        raise UserError("--max-mb is for --recipe auto or thorough. Add one, or write `max_mb` in a recipe file.")
     return {name: within(name, max_mb) for name in names}
 
 

@@ -34,8 +34,12 @@ class Codes:
         return cls(pieces[0].format, values, scales, torch.cat(zeros) if zeros else None)
 
     def rows(self, start: int, stop: int) -> "Codes":
-        zeros = None if self.zeros is None else self.zeros[start:stop].clone()
-        return Codes(self.format, self.values[start:stop].clone(), self.scales[start:stop].clone(), zeros)
+        return self.select(torch.arange(start, min(stop, len(self.values)), device=self.values.device))
+
+    def select(self, rows: Tensor) -> "Codes":
+        """A copy of these rows."""
+        values = self.values.view(torch.int8)[rows].view(self.values.dtype)  # float8 cannot be indexed everywhere
+        return Codes(self.format, values, self.scales[rows], None if self.zeros is None else self.zeros[rows])
 
     @property
     def grid(self) -> tuple[Tensor, Tensor | None]:

@@ -189,6 +189,9 @@ class Recipe(Value):
 
 _INT4 = Recipe(weights=Int(4, group=32), activations=Int(8))
 _QUALCOMM = Recipe(weights=Int(8), activations=Static(16), rounding=HQQ(), rotation=QuaRot())
+_BEST = _INT4.replace(
+    rounding=GPTQ(refit=0.4, damping=0.02, loss_aware=True, two_sided=True, windows=64), rotation=OnlineHadamard()
+)
 PRESETS = {
     "float": Recipe(),
     "int8": Recipe(weights=Int(8), activations=Int(8)),
@@ -202,14 +205,14 @@ PRESETS = {
     "int4-server": Recipe(weights=Int(4, group=128), embedding=None, head=None, rounding=GPTQ()),
     "spinquant": _INT4.replace(rounding=GPTQ(), rotation=SpinQuant()),
     "qlora": _INT4.replace(rounding=GPTQ(), adapter=QLoRA()),
-    "auto": _INT4.replace(
-        rounding=GPTQ(refit=0.4, damping=0.02, loss_aware=True, windows=128), rotation=OnlineHadamard()
-    ),
+    "auto": _BEST,
+    "thorough": _BEST.replace(rounding=_BEST.rounding.replace(windows=200)),
     "8a8w": _QUALCOMM.replace(activations=Static(8)),
     "16a8w": _QUALCOMM,
     "16a4w": _QUALCOMM.replace(weights=Int(4), rounding=GPTQ()),
     "16a4w-block64": _QUALCOMM.replace(weights=Int(4, group=64, two_level=True), rounding=GPTQ()),
 }
+SIZED = ("auto", "thorough")
 
 RecipeLike = Recipe | str | Path | Mapping[str, Any]
 
@@ -238,9 +241,9 @@ def _with_adapter_bits(fields: dict[str, Any]) -> dict[str, Any]:
 
 
 def within(recipe: RecipeLike, max_mb: float | None) -> RecipeLike:
-    """Gives a size limit to the preset "auto", and to no other recipe."""
-    fields = {"preset": recipe} if recipe == "auto" else recipe
-    return {"max_mb": max_mb, **fields} if isinstance(fields, Mapping) and fields.get("preset") == "auto" else recipe
+    """Gives a size limit to the presets that are meant for one, and to no other recipe."""
+    fields = {"preset": recipe} if recipe in SIZED else recipe
+    return {"max_mb": max_mb, **fields} if isinstance(fields, Mapping) and fields.get("preset") in SIZED else recipe
 
 
 def _preset(name: str) -> Recipe:

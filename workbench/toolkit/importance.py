@@ -11,24 +11,31 @@ import torch
 from torch import Tensor, nn
 
 from workbench.base.progress import track
-from workbench.model.architecture import EMBEDDING
+from workbench.model.architecture import EMBEDDING, HEAD
 from workbench.model.passes import routed_tokens
 from workbench.model.resident import resident
 from workbench.stages.layers import FloatLayers, Relayed
 from workbench.stages.speed import gpu_products
 from workbench.toolkit.backprop import Kept
 
+_MOST_TOGETHER = 256  # outputs whose covariances are kept. Every layer's are held until the last window.
+
 
 class Watched(Relayed):
     """Layers that record the squares of their outputs' gradients, on windows of `tokens`."""
 
-    def __init__(self, base: FloatLayers, tokens: Tensor) -> None:
+    def __init__(self, base: FloatLayers, tokens: Tensor, with_covariances: bool = False) -> None:
         super().__init__(base)
         # Allocated up front: small tensors kept between the large ones would stop the heap from being reused.
         shapes = self.architecture.matrices()
         shapes[EMBEDDING] = shapes[EMBEDDING][::-1]
         self.by_token = {name: torch.zeros(tokens.shape, device=self.device) for name in shapes}
         self.by_channel = {name: torch.zeros(outputs, device=self.device) for name, (outputs, _) in shapes.items()}
+        self.covariances = {  # experts see too few tokens for them
+            name: torch.zeros(covariance_shape(outputs), device=self.device)
+            for name, (outputs, _) in shapes.items()
+            if with_covariances and name not in (EMBEDDING, HEAD) and not self.architecture.is_expert(name)
+        }
         self.tokens, self.window = tokens.to(self.device), 0
 
     def linear(self, name: str) -> nn.Module:
@@ -54,7 +61,17 @@ class Watched(Relayed):
             squares = rows.square()
             sums.append(squares.sum(1))
             self.by_channel[name] += squares.sum(0)
-        self.by_token[name][self.window, slice(None) if routed is None else routed] = torch.cat(sums)
+        self.by_token[name][self.window, slice(None) if routed is None else routed] = squared_norms = torch.cat(sums)
+        if (total := self.covariances.get(name)) is not None:
+            # Each token weighs as its gradient's norm: as its square, a handful would be the whole sample.
+            tempered = gradient[0] * squared_norms.clamp(min=1e-30).pow(-0.25)[:, None]
+            runs = tempered.unflatten(1, total.shape[:2]).transpose(0, 1)
+            total.baddbmm_(runs.mT, runs)
+
+
+def covariance_shape(outputs: int) -> tuple[int, int, int]:
+    size = max(each for each in range(1, _MOST_TOGETHER + 1) if outputs % each == 0)
+    return outputs // size, size, size
 
 
 def _in_cache(rows: Tensor) -> tuple[Tensor, ...]:
@@ -75,7 +92,10 @@ def _sample_gradient(logits: Tensor, draws: Tensor, out: Tensor) -> None:
 @torch.enable_grad()
 @gpu_products("tf32")
 def backpropagate(watched: Watched, checkpointing: bool, description: str) -> dict[str, Tensor]:
-    """ "<layer>.tokens" [N, T] is each token's |g|^2, and "<layer>.channels" [out] is each output's share of it."""
+    """ "<layer>.tokens" [N, T] is each token's |g|^2, and "<layer>.channels" [out] is each output's share of it.
+
+    "<layer>.covariances" [runs, size, size], if they are watched, are those of g within each run of outputs.
+    """
     network = (watched if checkpointing else Kept(watched)).network
     head, generator, gradient = network.head(), torch.Generator().manual_seed(0), None
     with resident(watched.device) if checkpointing else nullcontext():
@@ -87,4 +107,5 @@ def backpropagate(watched: Watched, checkpointing: bool, description: str) -> di
             _sample_gradient(logits.detach()[0], draws, gradient[0])
             logits.backward(gradient)
     found = {f"{name}.tokens": rows for name, rows in watched.by_token.items()}
+    found |= {f"{name}.covariances": each for name, each in watched.covariances.items()}
     return found | {f"{name}.channels": (sums / sums.sum()).nan_to_num() for name, sums in watched.by_channel.items()}

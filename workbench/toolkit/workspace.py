@@ -112,7 +112,7 @@ class Workspace:
         with live_curve(objective.unit) as watch:
             yield Run(objective, steps, options.seed, checkpointing, self.store, key, f"{self.name}: {what}", watch)
 
-    def importance(self, basis: Step[FloatLayers]) -> dict[str, Tensor]:
+    def importance(self, basis: Step[FloatLayers], with_covariances: bool) -> dict[str, Tensor]:
         """Of each token of the calibration text and each output channel, as `importance.py` describes."""
         from workbench.stages.storage import load_tensors
         from workbench.toolkit.backprop import wants_checkpointing
@@ -120,6 +120,8 @@ class Workspace:
 
         def compute() -> tuple[dict[str, Tensor], None]:
             description, checkpointing = f"{self.name}: weighing tokens", wants_checkpointing(self.draft)
-            return backpropagate(Watched(basis.get(), self.tokens()), checkpointing, description), None
+            watched = Watched(basis.get(), self.tokens(), with_covariances)
+            return backpropagate(watched, checkpointing, description), None
 
-        return load_tensors(self._folder(self.key("importance", basis.key, self.calibration.key), compute), self.device)
+        key = self.key("importance", basis.key, self.calibration.key, with_covariances)
+        return load_tensors(self._folder(key, compute), self.device)

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Literal
 
 from pydantic import Field
 
+from workbench.base.errors import UserError
 from workbench.recipes.method import Rounding
 
 if TYPE_CHECKING:
@@ -22,6 +23,7 @@ class GPTQ(Rounding):
 
     `refit` is how far each layer first moves towards undoing the error of the layers before it, from 0 to 1.
     `loss_aware` weights each token by how much the model's output depends on it, which takes a backward pass.
+    With that, `two_sided` lets a layer's outputs make up for each other's errors too.
     `windows` is how much text to read, unless the study's `Text` says. With a `seed` they are drawn at random.
     """
 
@@ -31,12 +33,17 @@ class GPTQ(Rounding):
     damping: float = Field(default=0.01, gt=0, le=10)
     scale_search: bool = True
     loss_aware: bool = False
+    two_sided: bool = False
     windows: int | None = Field(default=None, ge=2)
     seed: int | None = Field(default=None, ge=0, lt=2**32)
 
     @property
     def reads_text(self) -> bool:
         return True
+
+    def check(self, plan: Plan) -> None:
+        if self.two_sided and not self.loss_aware:
+            raise UserError("`two_sided` needs the gradients of the backward pass. Add `loss_aware=True`.")
 
     def calibration(self, texts: Texts) -> Windows:
         return texts.calibration(self.windows, self.seed)
@@ -54,6 +61,6 @@ class GPTQ(Rounding):
     def fill(self, work: Workspace, basis: Step[FloatLayers], jobs: list[StoredCodes], description: str) -> None:
         from workbench.methods.gptq.calibration import calibrate
 
-        is_weighted = any(getattr(job.plan.recipe.rounding, "loss_aware", False) for job in jobs)
-        importance = work.importance(basis) if is_weighted else None
+        options = [each for job in jobs if isinstance(each := job.plan.recipe.rounding, GPTQ) and each.loss_aware]
+        importance = work.importance(basis, any(each.two_sided for each in options)) if options else None
         calibrate(basis.get(), jobs, work.tokens(), importance, description)

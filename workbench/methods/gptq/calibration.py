@@ -11,7 +11,7 @@ from workbench.base.progress import track
 from workbench.formats import NF4
 from workbench.formats.codes import Codes, round_activations
 from workbench.methods.gptq import GPTQ
-from workbench.methods.gptq.solver import Solver
+from workbench.methods.gptq.solver import Solver, tried_group
 from workbench.methods.nearest import round_part
 from workbench.model.architecture import EMBEDDING, HEAD
 from workbench.model.walk import Walk
@@ -90,16 +90,17 @@ class QuantizedStream:
         hessian, drift, residual_drift = self._moments(layers, exact if self.options.refit else None)
         routed = self.walk.routed
         distrust(hessian, (drift, residual_drift), len(routed.tokens) if routed else self.tokens, bool(routed))
-        solver, codes = Solver(hessian, drift, self.options), dict[str, Codes]()
+        groups = (tried_group(self.plan.schemes[layer].weights, self.options) for layer in layers if not self.grids)
+        solver, codes = Solver(hessian, drift, self.options, next(filter(None, groups), None)), dict[str, Codes]()
         del hessian
         if self.grids:
             return {layer: solver.round_onto(self.source.weight(layer), self.grids(layer)) for layer in layers}
         for format, members in groupby(layers, lambda layer: self.plan.schemes[layer].weights):
             assert format is not None
-            if isinstance(format, NF4):  # its scales are quantized layer by layer
-                codes |= {
-                    layer: solver.quantize(self.source.weight(layer), format, residual_drift) for layer in members
-                }
+            if isinstance(format, NF4) or self.options.two_sided:  # both couple the rows of one layer
+                for layer in members:
+                    weight = self.source.weight(layer)
+                    codes[layer] = solver.quantize(weight, format, residual_drift, self._covariances(layer))
                 continue
             weights = {layer: self.source.weight(layer) for layer in members}
             sizes = {layer: len(weight) for layer, weight in weights.items()}
@@ -109,6 +110,9 @@ class QuantizedStream:
             for layer, size in sizes.items():
                 codes[layer] = together.rows(start, start := start + size)
         return codes
+
+    def _covariances(self, layer: str) -> Tensor | None:
+        return self.importance.get(f"{layer}.covariances") if self.importance and self.options.two_sided else None
 
     def _factors(self, layers: list[str]) -> tuple[Tensor, ...] | None:
         """An expert's error counts for as much as the router lets its output count."""

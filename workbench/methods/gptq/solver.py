@@ -1,6 +1,7 @@
-"""GPTQ (Frantar et al., 2022) with activation order and static groups, after a refit as in Qronos and GPTAQ."""
+"""GPTQ (Frantar et al., 2022) with the largest inputs first, after a refit as in Qronos and GPTAQ."""
 
 from dataclasses import replace
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -20,26 +21,29 @@ from workbench.formats.codes import (
 )
 from workbench.formats.rounding import row_chunks
 from workbench.methods.gptq import GPTQ
+from workbench.methods.gptq.two_sided import round_in_turns
 from workbench.stages.replay import replay
 from workbench.stages.speed import gpu_products
 
 _LAZY_COLUMNS, _WEIGHTS_AT_ONCE, _INVERTED_AT_ONCE = 64, 2**26, 64
 _SHRINK_FACTORS = (1.1, 1.06, 1.02, 0.98, 0.94, 0.9, 0.86, 0.82, 0.75, 0.67, 0.58, 0.5)
+_LARGEST_TRIED_GROUP, _TRIALS = 64, 12
 
 
 class Solver:
     """Rounds any matrix that reads one input.
 
     With X the quantized model's inputs and F the float model's, `hessian` is X'X and `drift` is (F - X)'X.
+    The inputs of each `group` are rounded one after another, so that a format with such groups can try out its scales.
     """
 
     @gpu_products("ieee")
-    def __init__(self, hessian: Tensor, drift: Tensor | None, options: GPTQ) -> None:
+    def __init__(self, hessian: Tensor, drift: Tensor | None, options: GPTQ, group: int | None = None) -> None:
         if not hessian.sum().isfinite():
             raise UserError("The model's activations overflow on the calibration text. Check the checkpoint.")
-        self.options, self.drift = options, drift
+        self.options, self.drift, self.group = options, drift, group
         self.energies = hessian.diagonal().clamp(min=1e-30)  # of each input
-        self.order = hessian.diagonal().argsort(descending=True, stable=True)
+        self.order = _largest_first(hessian.diagonal().view(-1, group or 1))
         # Factoring H in reverse order gives H = R R' with R upper triangular, and so inv(H) = U'U with U = inv(R).
         backwards = self.order.flip(0)
         damped = hessian[backwards[:, None], backwards]
@@ -66,17 +70,33 @@ class Solver:
         levels = grouped(self._round(weight, codes.format, *codes.grid), codes.format)
         return replace(codes, values=Codes.from_levels(codes.format, levels, *codes.grid).values)
 
-    def quantize(self, weight: Tensor, format: Format, residual_drift: Tensor | None = None) -> Codes:
-        """`residual_drift` is E'X, for the error E of the residual stream that the outputs are added to."""
-        size = len(weight) if isinstance(format, NF4) else max(1, _WEIGHTS_AT_ONCE // weight.shape[1])
-        if len(chunks := weight.split(size)) > 1:  # rows are independent, unless they share their scales' scales
-            drifts = [None] * len(chunks) if residual_drift is None else residual_drift.split(size)
-            return Codes.concatenate([self.quantize(rows, format, d) for rows, d in zip(chunks, drifts, strict=True)])
-        if self.drift is not None:
-            # Part of the way to the least-squares map from the quantized inputs to the float outputs.
-            missed = weight @ self.drift if residual_drift is None else torch.addmm(residual_drift, weight, self.drift)
-            step = missed[:, self.order] @ self.upper.T @ self.upper
-            weight = weight + self.options.refit * step[:, self.restore]
+    def quantize(
+        self, weight: Tensor, format: Format, residual_drift: Tensor | None = None, covariances: Tensor | None = None
+    ) -> Codes:
+        """`residual_drift` is E'X, for the error E of the residual stream that the outputs are added to.
+
+        With the `covariances` of the gradients at the outputs, the rounding is two-sided.
+        """
+        if isinstance(format, NF4):  # its rows share their scales' scales
+            return self._choose_codes(self._refit(weight, residual_drift), format)
+        if covariances is not None:
+            in_turn = partial(self._choose_codes, format=format)
+            return round_in_turns(self._refit(weight, residual_drift), covariances, in_turn)
+        chunks = weight.split(size := max(1, _WEIGHTS_AT_ONCE // weight.shape[1]))
+        drifts = [None] * len(chunks) if residual_drift is None else residual_drift.split(size)
+        return Codes.concatenate([self._choose_codes(each, format) for each in map(self._refit, chunks, drifts)])
+
+    def _refit(self, weight: Tensor, residual_drift: Tensor | None) -> Tensor:
+        """Part of the way to the least-squares map from the quantized inputs to the float outputs."""
+        if self.drift is None:
+            return weight
+        missed = weight @ self.drift if residual_drift is None else torch.addmm(residual_drift, weight, self.drift)
+        step = missed[:, self.order] @ self.upper.T @ self.upper
+        return weight + self.options.refit * step[:, self.restore]
+
+    def _choose_codes(self, weight: Tensor, format: Format) -> Codes:
+        if self.group and self.group == tried_group(format, self.options):
+            return self._round_with_trials(weight, format, self.group)
         if self.options.scale_search:
             # An error in column i costs 1 / U[i, i]^2 once the later columns have made up for it. That lets the
             # largest inputs be clipped, which costs a fifth more KL unless later layers are refitted.
@@ -97,10 +117,52 @@ class Solver:
             run = slice(start, stop := start + _LAZY_COLUMNS)
             spread = self.upper[run, start:] / self.upper.diagonal()[run, None]
             given = columns[run], spread[:, :_LAZY_COLUMNS], *(each[group_of[run]] for each in grid)
-            is_recordable = weight.is_cuda and isinstance(format, Int | FP8)  # a user's format can run any code
-            levels[run], errors = replay(_round_run, format, *given) if is_recordable else _round_run(format, *given)
+            levels[run], errors = _round_columns(format, *given)
             columns[stop:].addmm_(spread[:, _LAZY_COLUMNS:].T, errors, alpha=-1)
         return levels[self.restore].T
+
+    def _round_with_trials(self, weight: Tensor, format: Format, size: int) -> Codes:
+        """Round each group on several scales at once, and go on from the one that did best in each row."""
+        columns, rows = weight.T[self.order], torch.arange(len(weight), device=weight.device)
+        factors = torch.linspace(*_tried_factors(format), _TRIALS, device=weight.device)[:, None, None, None]
+        levels, grids = torch.empty_like(columns), []
+        for start in range(0, len(columns), size):
+            run = slice(start, stop := start + size)
+            pivots = self.upper.diagonal()[run]
+            spread = self.upper[run, start:] / pivots[:, None]
+            widest, zeros = range_scales(columns[run].T[:, None], format)
+            grid = [storable(factors * widest, format).flatten()]  # [trials * out]
+            grid += [] if zeros is None else [zeros.flatten().repeat(_TRIALS)]
+            given = columns[run].repeat(1, _TRIALS), spread[:, :size], *(each.expand(size, -1) for each in grid)
+            tried, errors = _round_columns(format, *given)
+            best = (pivots**-2 @ errors.square()).view(_TRIALS, -1).min(0).indices * len(rows) + rows
+            levels[run] = tried[:, best]
+            grids.append(torch.stack([each[best] for each in grid]))
+            columns[stop:].addmm_(spread[:, size:].T, errors[:, best], alpha=-1)
+        scales, *zeros_ = torch.stack(grids, -1)[..., self.restore[::size] // size, None]
+        return Codes.from_levels(format, grouped(levels[self.restore].T, format), scales, next(iter(zeros_), None))
+
+
+def tried_group(format: Format | None, options: GPTQ) -> int | None:
+    """The size of its groups, if their scales are tried out. Large groups gain little, and some scales are coupled."""
+    is_free = format and options.scale_search and not (isinstance(format, NF4) or is_two_level(format))
+    return format.group if format and is_free and (format.group or 0) <= _LARGEST_TRIED_GROUP else None
+
+
+def _tried_factors(format: Format) -> tuple[float, float]:
+    """Of the scale that spans a group. The fewer the levels, the more it pays to clip."""
+    return max(0.4, 1 - 2.6 / 2**format.bits), 1.07
+
+
+def _largest_first(energies: Tensor) -> Tensor:
+    """The order of inputs [groups, size]: by their groups' sums, and within each group by their own."""
+    groups = energies.sum(1).argsort(descending=True, stable=True)
+    return (energies[groups].argsort(descending=True, stable=True) + energies.shape[1] * groups[:, None]).flatten()
+
+
+def _round_columns(format: Format, columns: Tensor, *others: Tensor) -> tuple[Tensor, Tensor]:
+    is_recordable = columns.is_cuda and isinstance(format, Int | FP8)  # a user's format can run any code
+    return replay(_round_run, format, columns, *others) if is_recordable else _round_run(format, columns, *others)
 
 
 def _round_run(

@@ -88,7 +88,7 @@ def sensitivity(work: Workspace, basis: Step[FloatLayers]) -> Step[Sensitivities
     def compute() -> Sensitivities:
         from workbench.methods.mixed_precision.sensitivities import measure_sensitivity
 
-        inputs = offered, work.tokens(), work.importance(basis)
+        inputs = offered, work.tokens(), work.importance(basis, getattr(plan.recipe.rounding, "two_sided", False))
         return measure_sensitivity(basis.get(), plan, *inputs, f"{work.name}: measuring sensitivity")
 
     return Step(key, lambda: dict(work.store.json("sensitivities", key, compute)))
