@@ -22,6 +22,10 @@ def pytest_collection_finish():
     gc.freeze()  # by now the libraries are imported, and they are most of what each collection would search
 
 
+def pytest_sessionfinish():
+    gc.unfreeze()  # or triton reports its objects as leaks
+
+
 @pytest.fixture(scope="session", autouse=True)
 def shared_store(tmp_path_factory):
     """One store for all tests and workers, so that each graph is lowered once."""

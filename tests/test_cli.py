@@ -26,6 +26,7 @@ def run(*arguments):
 def rows(*arguments):
     done = run(*arguments, "--json")
     assert done.returncode == 0, done.stderr
+    assert "leaked" not in done.stderr  # as triton says of objects that were not collected
     return json.loads(done.stdout)
 
 

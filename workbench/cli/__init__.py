@@ -395,4 +395,5 @@ def main() -> None:
         print(f"Error: {error}", file=sys.stderr)
         sys.exit(2 if isinstance(error, UserError) else 1)
     finally:
-        gc.freeze()  # or Python would search all of torch for garbage as it exits
+        if "triton" not in sys.modules:  # which would print a list of its objects as leaks
+            gc.freeze()  # or Python would search all of torch for garbage as it exits
