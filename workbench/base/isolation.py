@@ -10,8 +10,8 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Generator, Mapping
-from contextlib import ExitStack, closing, suppress
+from collections.abc import Callable, Generator, Iterator, Mapping
+from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +20,7 @@ import psutil
 from workbench.base.errors import NativeError, UserError
 from workbench.base.quiet import collect_seldom, collector_paused
 
+Stream = Callable[..., Generator[Any, None, None]]
 _KEPT_SECONDS, _KEPT_BYTES = 300, 1e9
 
 
@@ -67,6 +68,26 @@ def stream(function: str, *arguments: Any, environment: Mapping[str, str] | None
     """
     with closing(_Child(environment or {})) as child:
         yield from child.call(function, arguments)
+
+
+@contextmanager
+def one_process(module: str, environment: Mapping[str, str]) -> Iterator[Stream]:
+    """A `stream` whose calls share a process, as long as they end well. It starts to import `module` at once."""
+    spare = [_Child(environment, module)]
+
+    def shared(function: str, *arguments: Any) -> Generator[Any, None, None]:
+        child = spare.pop() if spare else _Child(environment)
+        with ExitStack() as unless_kept:
+            unless_kept.callback(child.close)
+            yield from child.call(function, arguments)
+            unless_kept.pop_all()
+            spare.append(child)
+
+    try:
+        yield shared
+    finally:
+        for child in spare:
+            child.close()
 
 
 def stream_warm(function: str, *arguments: Any) -> Generator[Any, None, None]:

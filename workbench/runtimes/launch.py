@@ -6,8 +6,9 @@ import gc
 import platform
 import sys
 from abc import ABC, abstractmethod
-from collections.abc import Generator, Sequence
-from contextlib import closing
+from collections.abc import Generator, Iterator, Sequence
+from contextlib import closing, contextmanager
+from copy import copy
 from dataclasses import dataclass
 from functools import cache
 from importlib import metadata
@@ -15,7 +16,7 @@ from pathlib import Path
 from typing import Any
 
 from workbench.base.errors import UserError
-from workbench.base.isolation import stream
+from workbench.base.isolation import Stream, one_process, stream
 from workbench.base.keys import digest, version_of
 from workbench.base.progress import spell_seconds, track
 from workbench.base.store import Store
@@ -102,6 +103,11 @@ class Runtime(ABC):
     def measure(self, prompt_tokens: int, new_tokens: int, rounds: int) -> Generator[dict[str, Any], None, None]:
         """Yields the load time, each round's times, and then memory and a trace."""
 
+    @contextmanager
+    def started(self) -> Iterator[Runtime]:
+        """The same, made ready for several calls in a row."""
+        yield self
+
     def expected_time(self, prefills: Sequence[int], decoded: int) -> str:
         """For a progress bar, where the wait is long: of prompts of these lengths, and so many decode steps."""
         return ""
@@ -164,9 +170,11 @@ class Host(Runtime):
         route = "prefill and decode" if self.manifest["prefill"] > 1 else "decode"
         return {"runtime": runtime, "host": describe_host(), "route": route}
 
+    def _environment(self) -> dict[str, str]:
+        return HOST_ENVIRONMENT | self.target.environment(self.store)
+
     def _stream(self, function: str, *arguments: Any) -> Generator[Any, None, None]:
-        environment = HOST_ENVIRONMENT | self.target.environment(self.store)
-        return stream(f"workbench.runtimes.{function}", *arguments, environment=environment)
+        return stream(f"workbench.runtimes.{function}", *arguments, environment=self._environment())
 
     def run(self, function: str, *arguments: Any) -> Generator[Any, None, None]:
         return self._stream(f"feeding:{function}", _Opener("host:HostProgram", self.folder), *arguments)
@@ -177,6 +185,19 @@ class Host(Runtime):
 
 class StockRunner(Host):
     """The same, with text written by ExecuTorch's own LLM runner, as in an app."""
+
+    _shared: Stream | None = None
+
+    @contextmanager
+    def started(self) -> Iterator[Runtime]:
+        ready = copy(self)
+        with one_process("workbench.runtimes.stock", self._environment()) as ready._shared:
+            yield ready
+
+    def _stream(self, function: str, *arguments: Any) -> Generator[Any, None, None]:
+        if self._shared:
+            return self._shared(f"workbench.runtimes.{function}", *arguments)
+        return super()._stream(function, *arguments)
 
     def write(self, query: Query, limit: int) -> str:
         # A runner that takes the program for a ring buffer lets the last token stand outside the context.

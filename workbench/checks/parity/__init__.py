@@ -21,19 +21,23 @@ def check_parity(
     extent = evaluator.extent(context, tokens)
 
     evaluator.check_resources([model])
+    on_device, text = None, {}
+    if runtime and not unavailable:
+        with runtime.started() as ready:  # first, so that it starts up during this process's imports
+            try:
+                on_device = evaluator.device_scores(model, ready, tokens)
+            except NativeError as error:
+                unavailable, failed = str(error), True
+            text = check_text(model, ready, not failed)
+    elif runtime:
+        text = check_text(model, runtime, False)
     scores = {stage: _first_tokens(evaluator.scores(model, stage), *extent) for stage in evaluator.stages}
     rows = [evaluator.row(model, stage, scores[stage]) for stage in scores]
-    if runtime and not unavailable:
-        try:
-            scores["device"] = evaluator.device_scores(model, runtime, tokens)
-        except NativeError as error:
-            unavailable, failed = str(error), True
-        else:
-            about = runtime.describe() | {"caveat": runtime.target.caveat(plan)}
-            rows.append(evaluator.row(model, "device", scores["device"], mb) | about)
+    if runtime and on_device:
+        scores["device"], about = on_device, runtime.describe() | {"caveat": runtime.target.caveat(plan)}
+        rows.append(evaluator.row(model, "device", on_device, mb) | about)
     if unavailable:
         rows.append(dict.fromkeys(rows[0]) | {"recipe": model.name, "stage": "device", "unavailable": unavailable})
-    text = check_text(model, runtime, not unavailable) if runtime else {}
     rows[-1] |= text
 
     may_improve = bool(runtime and runtime.target.rounds_fewer_activations(plan))
