@@ -34,7 +34,7 @@ class Pretrained:
     """The tensors are mapped from the files, unless transformers has to rearrange them, as it does for some experts."""
 
     def __init__(self, files: WeightFiles, settings: dict[str, Any], found: Architecture) -> None:
-        self.found, stored = found, {name: files.read(name) for name in files.headers}
+        self.found, stored = found, files.read_all()
         dtype = max(filter(Tensor.is_floating_point, stored.values()), key=Tensor.numel).dtype
         for name, codes in stored.items():  # those of a released checkpoint, which transformers would widen
             if name.endswith(".weight") and not codes.is_floating_point():

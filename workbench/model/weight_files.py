@@ -54,6 +54,13 @@ class WeightFiles:
         with safe_open(file, "pt") as opened:
             return opened.get_tensor(name)
 
+    def read_all(self) -> dict[str, Tensor]:
+        """With one mapping of each file. One for each tensor would count megabytes of its header each time."""
+        from safetensors.torch import load_file
+
+        self.check_unchanged()
+        return {name: tensor for file in self.stamps for name, tensor in load_file(file).items()}
+
 
 def weights_in(folder: Path) -> list[Path]:
     """Those that transformers would choose. There are none in a folder of adapters."""
