@@ -1,7 +1,10 @@
 """Keep other libraries' import-time chatter out of notebooks, and their imports quick."""
 
+import atexit
 import gc
 import logging
+import os
+import sys
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,6 +13,25 @@ from contextlib import contextmanager
 def collect_seldom() -> None:
     """For a process of our own. At Python's default, a quarter of importing torch is a search for garbage."""
     gc.set_threshold(50_000)
+
+
+@contextmanager
+def quick_exit() -> Iterator[None]:
+    """For a process of our own. It ends after its exit handlers, since taking torch apart would take a second more."""
+    statuses: list[int] = []
+
+    @atexit.register  # those that are registered later run earlier
+    def end() -> None:
+        for status in statuses:
+            sys.stdout.flush()
+            sys.stderr.flush()
+            os._exit(status)
+
+    try:
+        yield
+    except SystemExit as ending:
+        statuses += [ending.code] if isinstance(ending.code, int) else []
+        raise
 
 
 @contextmanager

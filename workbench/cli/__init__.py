@@ -1,6 +1,5 @@
 """The command line. Commands import what they need, so that --help is instant."""
 
-import gc
 import sys
 from pathlib import Path
 from typing import Annotated, Any
@@ -394,6 +393,3 @@ def main() -> None:
     except (WorkbenchError, OSError) as error:
         print(f"Error: {error}", file=sys.stderr)
         sys.exit(2 if isinstance(error, UserError) else 1)
-    finally:
-        if "triton" not in sys.modules:  # which would print a list of its objects as leaks
-            gc.freeze()  # or Python would search all of torch for garbage as it exits
