@@ -143,6 +143,17 @@ def test_beats_nearest_on_held_out_text(family, tmp_path):
     assert nearest["gap_is_real"]
 
 
+@pytest.mark.parametrize("loss_aware", [False, True])
+def test_errors_gathered_at_the_outputs_give_the_same_refit(llama, tmp_path, monkeypatch, loss_aware):
+    def down_codes(narrowing):
+        monkeypatch.setattr("workbench.methods.gptq.calibration._NARROWING", narrowing)
+        recipe = wb.Recipe(weights=wb.Int(3), embedding=wb.Int(3), rounding=wb.GPTQ(loss_aware=loss_aware, windows=8))
+        (result,) = wb.Study(llama, store=tmp_path / str(narrowing)).add({"it": recipe})
+        return result._model.codes()("model.layers.0.mlp.down_proj").values
+
+    assert (down_codes(0) == down_codes(100)).float().mean() > 0.98
+
+
 def test_interrupted_run_resumes_to_the_same_figures(llama, tmp_path, monkeypatch):
     want = wb.Study(llama).run("int4-gptq").compare().rows
     original, rounded = QuantizedStream.round, []

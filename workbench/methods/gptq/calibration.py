@@ -1,14 +1,14 @@
 """Carry calibration text through the float model and the quantized ones side by side, rounding layers on the way."""
 
 from collections.abc import Callable, Iterator, Mapping
-from functools import partial
+from functools import partial, reduce
 from itertools import groupby
 
 import torch
 from torch import Tensor, nn
 
 from workbench.base.progress import track
-from workbench.formats import NF4
+from workbench.formats import NF4, Format
 from workbench.formats.codes import Codes, round_activations
 from workbench.methods.gptq import GPTQ
 from workbench.methods.gptq.solver import Solver, tried_group
@@ -17,11 +17,12 @@ from workbench.model.architecture import EMBEDDING, HEAD
 from workbench.model.walk import Walk
 from workbench.stages.layers import FloatLayers, Linear
 from workbench.stages.quantized import CacheRounded, PreparedLayers
-from workbench.stages.speed import gpu_products
+from workbench.stages.speed import gpu_products, linear
 from workbench.stages.storage import StoredCodes
 from workbench.toolkit.inputs import distrust, gram, token_factors
 
 Finished = Callable[[str], Codes] | None  # the codes of a part that an interrupted run had already rounded
+_NARROWING = 2  # inputs for each output, from which errors are cheaper to gather at the outputs
 
 
 @torch.no_grad()
@@ -87,29 +88,31 @@ class QuantizedStream:
         """Round layers that share the current input. Those in one format go through as one matrix."""
         if not layers:
             return {}
-        hessian, drift, residual_drift = self._moments(layers, exact if self.options.refit else None)
+        hessian, drift, output_drift = self._moments(layers, exact if self.options.refit else None)
         routed = self.walk.routed
-        distrust(hessian, (drift, residual_drift), len(routed.tokens) if routed else self.tokens, bool(routed))
+        distrust(hessian, (drift, output_drift), len(routed.tokens) if routed else self.tokens, bool(routed))
         groups = (tried_group(self.plan.schemes[layer].weights, self.options) for layer in layers if not self.grids)
         solver, codes = Solver(hessian, drift, self.options, next(filter(None, groups), None)), dict[str, Codes]()
         del hessian
         if self.grids:
             return {layer: solver.round_onto(self.source.weight(layer), self.grids(layer)) for layer in layers}
-        for format, members in groupby(layers, lambda layer: self.plan.schemes[layer].weights):
+        for (format, _), alike in groupby(layers, self._kind):
             assert format is not None
-            if isinstance(format, NF4) or self.options.two_sided:  # both couple the rows of one layer
-                for layer in members:
-                    weight = self.source.weight(layer)
-                    codes[layer] = solver.quantize(weight, format, residual_drift, self._covariances(layer))
-                continue
+            members = list(alike)
+            runs = [each for each in map(self._covariances, members) if each is not None]
             weights = {layer: self.source.weight(layer) for layer in members}
             sizes = {layer: len(weight) for layer, weight in weights.items()}
             stacked = torch.cat([*weights.values()]) if len(weights) > 1 else weights.popitem()[1]
             del weights
-            together, start = solver.quantize(stacked, format, residual_drift), 0
+            together, start = solver.quantize(stacked, format, output_drift, torch.cat(runs) if runs else None), 0
             for layer, size in sizes.items():
-                codes[layer] = together.rows(start, start := start + size)
+                codes[layer] = together.rows(start, start := start + size) if len(sizes) > 1 else together
         return codes
+
+    def _kind(self, layer: str) -> tuple[Format | None, object]:
+        """Layers of one kind can be stacked. NF4 quantizes its scales layer by layer."""
+        format, covariances = self.plan.schemes[layer].weights, self._covariances(layer)
+        return format, layer if isinstance(format, NF4) else covariances is not None and covariances.shape[1]
 
     def _covariances(self, layer: str) -> Tensor | None:
         return self.importance.get(f"{layer}.covariances") if self.importance and self.options.two_sided else None
@@ -123,12 +126,17 @@ class QuantizedStream:
 
     @gpu_products("tf32")
     def _moments(self, layers: list[str], exact: Walk | None) -> tuple[Tensor, Tensor | None, Tensor | None]:
-        """X'X for the rounded inputs X, and E'X for the errors E of the inputs and of the residual stream."""
+        """X'X for the rounded inputs X, and E'X for the errors E of the inputs and of the outputs.
+
+        The outputs' is that of the residual stream. A narrowing layer takes its inputs' along, which is less work.
+        """
         activations, (rows, columns) = self.plan.schemes[layers[0]].activations, self.plan.shapes[layers[0]]
         walk, factors, device = self.walk, self._factors(layers), self.source.device
-        drift = torch.zeros(columns, columns, device=device) if exact else None
         residual = self.plan.architecture.roles.residuals.get(layers[0]) if exact and self.options.loss_aware else None
-        residual_drift = torch.zeros(rows, columns, device=device) if residual else None
+        is_narrowing = exact and len(layers) == 1 and _NARROWING * rows < columns
+        narrowing = self.source.weight(layers[0]) if is_narrowing else None
+        drift = torch.zeros(columns, columns, device=device) if exact and narrowing is None else None
+        output_drift = torch.zeros(rows, columns, device=device) if residual or narrowing is not None else None
 
         def weighted(batch: Tensor, index: int) -> Tensor:
             return (batch * factors[index] if factors else batch).flatten(0, 1)
@@ -138,14 +146,16 @@ class QuantizedStream:
             for index, batch in enumerate(walk.inputs()):
                 rounded = round_activations(batch, activations) if activations else batch
                 x = weighted(rounded, index)
+                errors = [] if narrowing is None else [linear(next(wanted) - rounded, narrowing, None)]
                 if drift is not None:
                     drift.addmm_(weighted(next(wanted) - rounded, index).T, x)
-                if exact and residual and residual_drift is not None:
-                    error = weighted(exact.residuals()[index] - walk.residuals()[index], index)
-                    residual_drift.addmm_(error.T, x, alpha=1 / residual.factor)
+                if exact and residual:
+                    errors.append((exact.residuals()[index] - walk.residuals()[index]) / residual.factor)
+                if output_drift is not None:
+                    output_drift.addmm_(weighted(reduce(torch.add, errors), index).T, x)
                 yield x
 
-        return gram(inputs()), drift, residual_drift
+        return gram(inputs()), drift, output_drift
 
 
 class Calibration:

@@ -71,26 +71,27 @@ class Solver:
         return replace(codes, values=Codes.from_levels(codes.format, levels, *codes.grid).values)
 
     def quantize(
-        self, weight: Tensor, format: Format, residual_drift: Tensor | None = None, covariances: Tensor | None = None
+        self, weight: Tensor, format: Format, output_drift: Tensor | None = None, covariances: Tensor | None = None
     ) -> Codes:
-        """`residual_drift` is E'X, for the error E of the residual stream that the outputs are added to.
+        """`output_drift` is E'X, for any error E of the outputs that `drift` does not account for.
 
         With the `covariances` of the gradients at the outputs, the rounding is two-sided.
         """
         if isinstance(format, NF4):  # its rows share their scales' scales
-            return self._choose_codes(self._refit(weight, residual_drift), format)
+            return self._choose_codes(self._refit(weight, output_drift), format)
         if covariances is not None:
             in_turn = partial(self._choose_codes, format=format)
-            return round_in_turns(self._refit(weight, residual_drift), covariances, in_turn)
+            return round_in_turns(self._refit(weight, output_drift), covariances, in_turn)
         chunks = weight.split(size := max(1, _WEIGHTS_AT_ONCE // weight.shape[1]))
-        drifts = [None] * len(chunks) if residual_drift is None else residual_drift.split(size)
+        drifts = [None] * len(chunks) if output_drift is None else output_drift.split(size)
         return Codes.concatenate([self._choose_codes(each, format) for each in map(self._refit, chunks, drifts)])
 
-    def _refit(self, weight: Tensor, residual_drift: Tensor | None) -> Tensor:
+    def _refit(self, weight: Tensor, missed: Tensor | None) -> Tensor:
         """Part of the way to the least-squares map from the quantized inputs to the float outputs."""
-        if self.drift is None:
+        if self.drift is not None:
+            missed = weight @ self.drift if missed is None else torch.addmm(missed, weight, self.drift)
+        if missed is None:
             return weight
-        missed = weight @ self.drift if residual_drift is None else torch.addmm(residual_drift, weight, self.drift)
         step = missed[:, self.order] @ self.upper.T @ self.upper
         return weight + self.options.refit * step[:, self.restore]
 
