@@ -46,7 +46,7 @@ def test_gptq_gives_the_cpus_codes(format):
     x = torch.randn(2000, 224, generator=generator) @ torch.randn(224, 224, generator=generator)
     for weight in torch.randn(2, 64, 224, generator=generator):  # the second replays the first one's graphs
         cpu, gpu = (
-            Solver((x.T @ x).to(device), None, wb.GPTQ(), format.group)
+            Solver((x.T @ x).to(device), None, wb.GPTQ(), [format])
             .quantize(weight.to(device), format)
             .dequantize()
             .cpu()

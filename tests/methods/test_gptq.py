@@ -47,7 +47,7 @@ def test_codes_equal_the_papers_slow_form(problem, group):
     order = largest_first(hessian := inputs.T @ inputs)
     if group:
         order.sort(key=lambda column: -hessian.diagonal().view(-1, group).sum(1)[column // group])
-    codes = Solver(hessian, None, wb.GPTQ(), group).quantize(weight, INT4)
+    codes = Solver(hessian, None, wb.GPTQ(), [INT4] if group else []).quantize(weight, INT4)
     assert (codes.values == optimal_brain_quantization(weight, damped(hessian), codes.scales, order)).all(1).sum() >= 23
 
 
@@ -68,8 +68,8 @@ def test_two_sided_codes_equal_the_slow_form_on_the_kronecker_product(problem):
 def test_trying_out_scales_beats_choosing_them_first(problem, format):
     weight, inputs = torch.randn(200, 160), problem[1] / problem[1].std(0)
     tried, chosen = (
-        (inputs @ (Solver(inputs.T @ inputs, None, wb.GPTQ(), group).quantize(weight, format).dequantize() - weight).T)
-        for group in (format.group, None)
+        (inputs @ (Solver(inputs.T @ inputs, None, wb.GPTQ(), each).quantize(weight, format).dequantize() - weight).T)
+        for each in ([format, wb.Int(4, 32), wb.Int(4, 8)], [])
     )
     assert tried.square().sum() < 0.97 * chosen.square().sum()
 
@@ -128,7 +128,7 @@ def test_what_a_few_tokens_show_is_not_taken_at_its_word(wide, tmp_path, monkeyp
 @pytest.mark.parametrize("inputs", [torch.ones(8, 160), torch.zeros(8, 160), torch.eye(160)[1:]])
 def test_finishes_on_identical_tokens_and_dead_channels(problem, inputs):
     weight = problem[0]
-    codes = Solver(inputs.T @ inputs, torch.zeros(160, 160), wb.GPTQ(damping=1e-9), 32).quantize(weight, INT4)
+    codes = Solver(inputs.T @ inputs, torch.zeros(160, 160), wb.GPTQ(damping=1e-9), [INT4]).quantize(weight, INT4)
     assert (codes.dequantize() - weight).norm() < 0.3 * weight.norm()
 
 

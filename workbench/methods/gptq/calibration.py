@@ -11,7 +11,7 @@ from workbench.base.progress import track
 from workbench.formats import NF4, Format
 from workbench.formats.codes import Codes, round_activations
 from workbench.methods.gptq import GPTQ
-from workbench.methods.gptq.solver import Solver, tried_group
+from workbench.methods.gptq.solver import Solver
 from workbench.methods.nearest import round_part
 from workbench.model.architecture import EMBEDDING, HEAD
 from workbench.model.walk import Walk
@@ -91,8 +91,8 @@ class QuantizedStream:
         hessian, drift, output_drift = self._moments(layers, exact if self.options.refit else None)
         routed = self.walk.routed
         distrust(hessian, (drift, output_drift), len(routed.tokens) if routed else self.tokens, bool(routed))
-        groups = (tried_group(self.plan.schemes[layer].weights, self.options) for layer in layers if not self.grids)
-        solver, codes = Solver(hessian, drift, self.options, next(filter(None, groups), None)), dict[str, Codes]()
+        formats = [self.plan.schemes[layer].weights for layer in layers if not self.grids]
+        solver, codes = Solver(hessian, drift, self.options, formats), dict[str, Codes]()
         del hessian
         if self.grids:
             return {layer: solver.round_onto(self.source.weight(layer), self.grids(layer)) for layer in layers}

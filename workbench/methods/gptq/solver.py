@@ -1,5 +1,6 @@
 """GPTQ (Frantar et al., 2022) with the largest inputs first, after a refit as in Qronos and GPTAQ."""
 
+from collections.abc import Iterable
 from dataclasses import replace
 from functools import partial
 
@@ -27,23 +28,26 @@ from workbench.stages.speed import gpu_products
 
 _LAZY_COLUMNS, _WEIGHTS_AT_ONCE, _INVERTED_AT_ONCE = 64, 2**26, 64
 _SHRINK_FACTORS = (1.1, 1.06, 1.02, 0.98, 0.94, 0.9, 0.86, 0.82, 0.75, 0.67, 0.58, 0.5)
-_LARGEST_TRIED_GROUP, _TRIALS = 64, 12
+_TRIALS, _TRIED_GROUPS = 12, (8, 16, 32, 64)  # these nest, and larger ones gain little
 
 
 class Solver:
     """Rounds any matrix that reads one input.
 
     With X the quantized model's inputs and F the float model's, `hessian` is X'X and `drift` is (F - X)'X.
-    The inputs of each `group` are rounded one after another, so that a format with such groups can try out its scales.
+    The inputs of a group are rounded one after another for those `formats` whose scales can then be tried out.
     """
 
     @gpu_products("ieee")
-    def __init__(self, hessian: Tensor, drift: Tensor | None, options: GPTQ, group: int | None = None) -> None:
+    def __init__(
+        self, hessian: Tensor, drift: Tensor | None, options: GPTQ, formats: Iterable[Format | None] = ()
+    ) -> None:
         if not hessian.sum().isfinite():
             raise UserError("The model's activations overflow on the calibration text. Check the checkpoint.")
-        self.options, self.drift, self.group = options, drift, group
+        self.options, self.drift = options, drift
+        self.tried = {each: each.group for each in formats if options.scale_search and each and _can_try(each)}
         self.energies = hessian.diagonal().clamp(min=1e-30)  # of each input
-        self.order = _largest_first(hessian.diagonal().view(-1, group or 1))
+        self.order = _largest_first(hessian.diagonal(), {size or 1 for size in self.tried.values()})
         # Factoring H in reverse order gives H = R R' with R upper triangular, and so inv(H) = U'U with U = inv(R).
         backwards = self.order.flip(0)
         damped = hessian[backwards[:, None], backwards]
@@ -96,8 +100,8 @@ class Solver:
         return weight + self.options.refit * step[:, self.restore]
 
     def _choose_codes(self, weight: Tensor, format: Format) -> Codes:
-        if self.group and self.group == tried_group(format, self.options):
-            return self._round_with_trials(weight, format, self.group)
+        if size := self.tried.get(format):
+            return self._round_with_trials(weight, format, size)
         if self.options.scale_search:
             # An error in column i costs 1 / U[i, i]^2 once the later columns have made up for it. That lets the
             # largest inputs be clipped, which costs a fifth more KL unless later layers are refitted.
@@ -144,10 +148,9 @@ class Solver:
         return Codes.from_levels(format, grouped(levels[self.restore].T, format), scales, next(iter(zeros_), None))
 
 
-def tried_group(format: Format | None, options: GPTQ) -> int | None:
-    """The size of its groups, if their scales are tried out. Large groups gain little, and some scales are coupled."""
-    is_free = format and options.scale_search and not (isinstance(format, NF4) or is_two_level(format))
-    return format.group if format and is_free and (format.group or 0) <= _LARGEST_TRIED_GROUP else None
+def _can_try(format: Format) -> bool:
+    """Not where a scale depends on those of other groups."""
+    return format.group in _TRIED_GROUPS and not (isinstance(format, NF4) or is_two_level(format))
 
 
 def _tried_factors(format: Format) -> tuple[float, float]:
@@ -155,10 +158,13 @@ def _tried_factors(format: Format) -> tuple[float, float]:
     return max(0.4, 1 - 2.6 / 2**format.bits), 1.07
 
 
-def _largest_first(energies: Tensor) -> Tensor:
-    """The order of inputs [groups, size]: by their groups' sums, and within each group by their own."""
-    groups = energies.sum(1).argsort(descending=True, stable=True)
-    return (energies[groups].argsort(descending=True, stable=True) + energies.shape[1] * groups[:, None]).flatten()
+def _largest_first(energies: Tensor, groups: set[int]) -> Tensor:
+    """The order of the inputs. Groups of each of these sizes stay together, and go by their sums."""
+    order = energies.argsort(descending=True, stable=True)
+    for size in sorted(groups):
+        ranks = energies.view(-1, size).sum(1).argsort(descending=True, stable=True).argsort()
+        order = order[ranks[order // size].argsort(stable=True)]
+    return order
 
 
 def _round_columns(format: Format, columns: Tensor, *others: Tensor) -> tuple[Tensor, Tensor]:
