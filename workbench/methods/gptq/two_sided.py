@@ -1,4 +1,4 @@
-"""Pass rounding errors between a layer's outputs too, as in YAQA (Tseng et al., 2025).
+"""Pass rounding errors between a layer's outputs too, as in YAQA (arXiv 2505.22988).
 
 Where the gradients at two outputs are correlated, an error in one row of weights can be undone in the other. So the
 rows are rounded in turns, and those that are left make up for each turn's errors, as GPTQ's columns do.
