@@ -108,7 +108,7 @@ def test_without_a_refit_scales_suit_a_large_input_even_if_another_repeats_it(pr
     weight, inputs = problem
     inputs[:, 0] *= 100
     inputs[:, 100] = 0.99 * inputs[:, 0]  # so an error in the first could be made up for in full, by adding it here
-    searched = Solver(inputs.T @ inputs, None, wb.GPTQ(refit=0)).quantize(weight, INT4).snapped(weight)
+    searched = Solver(inputs.T @ inputs, None, wb.GPTQ(refit=0), [INT4]).quantize(weight, INT4).snapped(weight)
     ours, plain = ((each.dequantize() - weight)[:, 0].norm() for each in (searched, round_weight(weight, INT4)))
     assert ours < 0.4 * plain
 

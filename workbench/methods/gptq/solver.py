@@ -45,7 +45,8 @@ class Solver:
         if not hessian.sum().isfinite():
             raise UserError("The model's activations overflow on the calibration text. Check the checkpoint.")
         self.options, self.drift = options, drift
-        self.tried = {each: each.group for each in formats if options.scale_search and each and _can_try(each)}
+        tries = options.scale_search and options.refit  # trials weigh errors in the way that needs a refit, below
+        self.tried = {each: each.group for each in formats if tries and each and _can_try(each)}
         self.energies = hessian.diagonal().clamp(min=1e-30)  # of each input
         self.order = _largest_first(hessian.diagonal(), {size or 1 for size in self.tried.values()})
         # Factoring H in reverse order gives H = R R' with R upper triangular, and so inv(H) = U'U with U = inv(R).
@@ -144,8 +145,9 @@ class Solver:
             levels[run] = tried[:, best]
             grids.append(torch.stack([each[best] for each in grid]))
             columns[stop:].addmm_(spread[:, size:].T, errors[:, best], alpha=-1)
-        scales, *zeros_ = torch.stack(grids, -1)[..., self.restore[::size] // size, None]
-        return Codes.from_levels(format, grouped(levels[self.restore].T, format), scales, next(iter(zeros_), None))
+        chosen = torch.stack(grids, -1)[..., self.restore[::size] // size, None]  # [1 or 2, out, groups, 1]
+        zeros = None if zeros is None else chosen[1]
+        return Codes.from_levels(format, grouped(levels[self.restore].T, format), chosen[0], zeros)
 
 
 def _can_try(format: Format) -> bool:
