@@ -44,7 +44,7 @@ def test_each_architecture(kind, tmp_path):
 def test_gptq_gives_the_cpus_codes(format):
     generator = torch.Generator().manual_seed(0)
     x = torch.randn(2000, 224, generator=generator) @ torch.randn(224, 224, generator=generator)
-    for weight in torch.randn(2, 64, 224, generator=generator):  # the second replays the first one's graphs
+    for weight in torch.randn(2, 64, 224, generator=generator):
         cpu, gpu = (
             Solver((x.T @ x).to(device), None, wb.GPTQ(), [format])
             .quantize(weight.to(device), format)

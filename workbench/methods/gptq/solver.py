@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from workbench.base.errors import UserError
-from workbench.formats import FP8, NF4, Format, Int
+from workbench.formats import NF4, Format
 from workbench.formats.codes import (
     SCALE_STEPS,
     Codes,
@@ -23,7 +23,6 @@ from workbench.formats.codes import (
 from workbench.formats.rounding import row_chunks
 from workbench.methods.gptq import GPTQ
 from workbench.methods.gptq.two_sided import round_in_turns
-from workbench.stages.replay import replay
 from workbench.stages.speed import gpu_products
 
 _LAZY_COLUMNS, _WEIGHTS_AT_ONCE, _INVERTED_AT_ONCE = 64, 2**26, 64
@@ -123,7 +122,7 @@ class Solver:
             run = slice(start, stop := start + _LAZY_COLUMNS)
             spread = self.upper[run, start:] / self.upper.diagonal()[run, None]
             given = columns[run], spread[:, :_LAZY_COLUMNS], *(each[group_of[run]] for each in grid)
-            levels[run], errors = _round_columns(format, *given)
+            levels[run], errors = _round_run(format, *given)
             columns[stop:].addmm_(spread[:, _LAZY_COLUMNS:].T, errors, alpha=-1)
         return levels[self.restore].T
 
@@ -140,7 +139,7 @@ class Solver:
             grid = [storable(factors * widest, format).flatten()]  # [trials * out]
             grid += [] if zeros is None else [zeros.flatten().repeat(_TRIALS)]
             given = columns[run].repeat(1, _TRIALS), spread[:, :size], *(each.expand(size, -1) for each in grid)
-            tried, errors = _round_columns(format, *given)
+            tried, errors = _round_run(format, *given)
             best = (pivots**-2 @ errors.square()).view(_TRIALS, -1).min(0).indices * len(rows) + rows
             levels[run] = tried[:, best]
             grids.append(torch.stack([each[best] for each in grid]))
@@ -167,11 +166,6 @@ def _largest_first(energies: Tensor, groups: set[int]) -> Tensor:
         ranks = energies.view(-1, size).sum(1).argsort(descending=True, stable=True).argsort()
         order = order[ranks[order // size].argsort(stable=True)]
     return order
-
-
-def _round_columns(format: Format, columns: Tensor, *others: Tensor) -> tuple[Tensor, Tensor]:
-    is_recordable = columns.is_cuda and isinstance(format, Int | FP8)  # a user's format can run any code
-    return replay(_round_run, format, columns, *others) if is_recordable else _round_run(format, columns, *others)
 
 
 def _round_run(
