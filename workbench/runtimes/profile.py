@@ -55,7 +55,7 @@ def _event_rows(phase: str, calls: list[list[tuple[Any, ...]]], starts: dict[str
                 totals[layer, _DELEGATE_OVERHEAD, True][call] += elapsed
             elif name != "Method::execute" and (kernel := re.match(r"(?:native_call_|\w+::)(\w+)", name)):
                 totals[layer, kernel[1], False][call] += elapsed
-    combine = np.median if phase == "decode" else np.sum  # one interrupted step must not look like a slow layer
+    combine: Any = np.median if phase == "decode" else np.sum  # one interrupted step must not look like a slow layer
     return [
         {"phase": phase, "layer": layer, "operator": name, "delegated": delegated, "ms": max(float(combine(ms)), 0)}
         for (layer, name, delegated), ms in totals.items()
