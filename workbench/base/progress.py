@@ -2,9 +2,14 @@
 
 import os
 from collections.abc import Iterable
+from threading import RLock
 from typing import Any
 
+import tqdm as bars
+
 TEXT_ONLY = "WORKBENCH_TEXT_PROGRESS"  # set for kernels that run without a browser
+# By default, any library's first bar makes a semaphore, and a process to watch it, which outlives ours.
+bars.tqdm.set_lock(RLock())
 
 
 def progress_bar(description: str, unit: str, total: int | None = None, items: Iterable[Any] | None = None) -> Any:
