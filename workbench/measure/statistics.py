@@ -4,7 +4,6 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 import numpy as np
-from scipy.special import stdtrit
 
 from workbench.base.store import Arrays
 
@@ -35,6 +34,8 @@ class Interval(NamedTuple):
 
 def mean_interval(samples: np.ndarray) -> Interval:
     """Student's t, which keeps its coverage on a handful of samples where a bootstrap does not."""
+    from scipy.special import stdtrit  # as slow to import as all else that a short command needs
+
     with np.errstate(invalid="ignore"):
         mean = float(samples.mean())
         margin = float(stdtrit(len(samples) - 1, 0.975) * samples.std(ddof=1) / np.sqrt(len(samples)))
