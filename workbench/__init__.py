@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from workbench.base.errors import UserError
     from workbench.data.tasks import Task
     from workbench.data.text import Text
-    from workbench.formats import FP8, NF4, Codebook, Int, Static
+    from workbench.formats import FP8, NF4, Blocks, Codebook, Int, Static
     from workbench.methods.adapters import PEFT, QLoRA
     from workbench.methods.function import Function
     from workbench.methods.gptq import GPTQ
@@ -43,6 +43,7 @@ __all__ = [
     "NF4",
     "PEFT",
     "PRESETS",
+    "Blocks",
     "Codebook",
     "Export",
     "Function",
@@ -87,7 +88,7 @@ _HOMES = {
     "base.errors": ["UserError"],
     "data.tasks": ["Task"],
     "data.text": ["Text"],
-    "formats": ["FP8", "NF4", "Codebook", "Int", "Static"],
+    "formats": ["FP8", "NF4", "Blocks", "Codebook", "Int", "Static"],
     "recipes.recipe": ["PRESETS", "Recipe"],
     "runtimes.adb": ["Phone"],
     "targets.custom": ["Target"],

@@ -25,6 +25,7 @@ from workbench.display.diagnosis import Diagnosis
 from workbench.display.methods import Outliers, Sensitivity, Training
 from workbench.display.trial import Trial
 from workbench.display.views import Parity, quality_facts
+from workbench.evaluate.engines import Engine
 from workbench.evaluate.evaluator import Evaluator
 from workbench.evaluate.tasks import score_tasks
 from workbench.measure.statistics import difference
@@ -36,7 +37,8 @@ from workbench.quantize.saved import check_savable, save_result
 from workbench.recipes.plan import Plan
 from workbench.recipes.recipe import Recipe
 from workbench.runtimes.launch import cannot_run
-from workbench.targets import TARGETS, find_target
+from workbench.targets import TARGETS, find_target, own_formats
+from workbench.targets.checkpoints import CheckpointTarget
 from workbench.targets.exporting import check_origin, shipped_tokenizer, write_export
 from workbench.targets.folder import check_destination, copy_export, sole_writer
 from workbench.targets.target import Lengths, Target
@@ -69,8 +71,22 @@ class Result(View):
 
     @property
     def mb(self) -> float:
-        """The size of its weights, or that of its files if `best` chose it for a target."""
-        return self._shipped_mb or self._model.weights_mb
+        """The size of its weights, or that of its files if `best` or the recipe gave it a target such as gguf."""
+        model = self._model
+        if not self._shipped_mb and (target := own_formats(self.recipe.target)):
+            return find_target(target).planned_mb(self.plan, model.checkpoint, model.store)
+        return self._shipped_mb or model.weights_mb
+
+    @property
+    def settings(self) -> str:
+        """Its recipe, in words."""
+        return str(self.recipe)
+
+    def _origin(self) -> dict[str, Any]:
+        return self._model.origin() | {"seeds": self.recipe.seeds}
+
+    def _last_stage(self) -> tuple[str, Engine]:
+        return "convert", self._evaluator.stage(self._model, "convert")
 
     def scores(self, stage: str | Export = "convert") -> Arrays:
         """Per-token "kl", "nll" and "top1", each [windows, tokens]. An `Export` stands for the device stage."""
@@ -92,7 +108,7 @@ class Result(View):
 
     def row(self) -> dict[str, Any]:
         """The convert stage's figures."""
-        row = self._evaluator.row(self._model, "convert", self.scores(), self._shipped_mb)
+        row = self._evaluator.row(self._model, "convert", self.scores(), self.mb)
         return row | {"notes": " ".join(self.notes()) or None}
 
     def notes(self) -> list[str]:
@@ -268,8 +284,11 @@ class Result(View):
         if self.recipe.max_mb and self.plan:
             self.check(target, **settings)  # again, now that the formats are chosen
         plain = replace(self, _shipped_mb=None)  # a card that held the files' size would change that size
-        card = [model_card(plain.row(), str(self.recipe), backend.caveat(self.plan))] if target == "torchao" else []
-        return Export(write_export(self._model, backend, lengths, *card), store=self._evaluator.store.root)
+        extra: list[Any] = []
+        if isinstance(backend, CheckpointTarget):
+            extra.append(model_card(plain.row(), str(self.recipe), backend, backend.caveat(self.plan)))
+        extra += [self._model.input_peaks()] if backend.reads_input_peaks(self.plan) else []
+        return Export(write_export(self._model, backend, lengths, *extra), store=self._evaluator.store.root)
 
     def parity(
         self,
@@ -310,7 +329,7 @@ class Result(View):
 
     def blocks(self) -> list[Block]:
         reason, row = (self.reason or "").splitlines(), self.row()
-        facts = Facts({"Recipe": f"{self.name}: {self.recipe}"} | quality_facts(row))
+        facts = Facts({"Recipe": f"{self.name}: {self.settings}"} | quality_facts(row))
         return [*map(Lead, reason[:1]), facts, *map(Note, [*reason[1:], *self.notes()])]
 
 

@@ -8,6 +8,7 @@ from typing import Any
 
 from workbench.analysis.comparison import by_quality, ranked, recommend, within_limits
 from workbench.api.result import Result
+from workbench.api.their_file import TheirFile
 from workbench.base.errors import UserError
 from workbench.base.values import Row
 from workbench.data.text import BUILTIN, NAMED_SETS
@@ -43,7 +44,9 @@ class Selection:
     def _leave_out_refused(self) -> None:
         for result in self.candidates:
             plan = result._model.plan_so_far()
-            if not plan.is_quantized:
+            if isinstance(result, TheirFile):
+                self.left_out[result.name] = "It is another tool's file."
+            elif not plan.is_quantized:
                 self.left_out[result.name] = "It is not quantized."
             elif self.backend and (refusal := self.backend.refusal(plan)):
                 self.left_out[result.name] = refusal.partition(". ")[0].removesuffix(".") + "."  # without the remedy

@@ -19,6 +19,7 @@ from workbench.runtimes.launch import default_device, describe_host, release_gpu
 from workbench.serving import in_transformers, in_vllm
 from workbench.serving.definitions import Test, read_tests, standard_tests
 from workbench.serving.figures import of_vllm
+from workbench.targets.folder import model_files
 
 Source = Export | str | Path
 Files = Iterable[str | Path] | str | Path
@@ -80,7 +81,11 @@ class ServingPlan:
         if isinstance(source, Export) and (why := _cannot_serve(source)):
             yield from (point | _failed(why) for test in tests for point in _points(test))
             return
-        path, points, works = str(source.folder if isinstance(source, Export) else source), [], []
+        path, points, works = (
+            str(model_files(source.folder)[0].parent if isinstance(source, Export) else source),
+            [],
+            [],
+        )
         for test in tests:
             if self.engine == "vllm":
                 yield from _measured(_points(test), partial(in_vllm.measure, path, test, self.timeout))
@@ -96,8 +101,8 @@ class ServingPlan:
 
 
 def _cannot_serve(export: Export) -> str | None:
-    if (target := export.manifest["target"]) != "torchao":
-        return f"Servers load exports for torchao, and this one is for {target}."
+    if (target := export.manifest["target"]) not in ("compressed-tensors", "torchao"):
+        return f"Servers load exports for compressed-tensors or torchao, and this one is for {target}."
     return export._runtime.missing()
 
 

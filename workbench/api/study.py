@@ -13,6 +13,7 @@ from workbench.api.cluster import Ray
 from workbench.api.result import Result
 from workbench.api.selection import Selection
 from workbench.api.servers import ServingPlan
+from workbench.api.their_file import TheirFile
 from workbench.base.arguments import checked
 from workbench.base.errors import UserError, describe_failure, unknown
 from workbench.base.files import user_path
@@ -36,6 +37,7 @@ from workbench.recipes.plan import Plan
 from workbench.recipes.recipe import Recipe, RecipeLike, as_recipe
 from workbench.runtimes.launch import cannot_time
 from workbench.targets import find_target
+from workbench.targets.their_files import is_their_file
 
 Recipes = Mapping[str, RecipeLike] | Iterable[str | Path | Recipe] | str | Path | Recipe
 
@@ -43,7 +45,8 @@ Recipes = Mapping[str, RecipeLike] | Iterable[str | Path | Recipe] | str | Path 
 def check_names(recipes: Iterable[RecipeLike], target: str | None) -> None:
     """Catch a misspelt recipe or target before a model is downloaded."""
     for recipe in recipes:
-        as_recipe(recipe)
+        if not is_their_file(recipe):
+            as_recipe(recipe)
     if target:
         find_target(target)
 
@@ -55,6 +58,17 @@ def by_name(recipes: Recipes) -> dict[str, RecipeLike]:
     if any(isinstance(each, Recipe) for each in listed):
         raise UserError('A recipe needs a name. Pass {"name": recipe}.')
     return {str(each): each for each in listed}
+
+
+def _is_float(result: Result) -> bool:
+    return result._model.draft.is_source and not isinstance(result, TheirFile)
+
+
+def _served_as(result: Result, engine: str) -> str:
+    """transformers widens compressed-tensors' weights, so only torchao's kernels have a speed to show there."""
+    if engine == "transformers" and not find_target("torchao").refusal(result._model.plan_so_far()):
+        return "torchao"
+    return result.check("compressed-tensors")[0].name
 
 
 @checked
@@ -88,13 +102,15 @@ class Study(View):
         return results
 
     def _check(self, recipes: Recipes) -> list[Result]:
-        added = []
+        added: list[Result] = []
         for name, recipe in by_name(recipes).items():
             try:
-                model = self._evaluator.open(name, as_recipe(recipe))
+                if is_their_file(recipe):
+                    added.append(TheirFile.open(name, str(recipe), self._evaluator))
+                else:
+                    added.append(Result(self._evaluator.open(name, as_recipe(recipe)), self._evaluator))
             except UserError as error:
                 raise UserError(str(error) if name in str(error) else f"Recipe {name!r}: {error}") from None
-            added.append(Result(model, self._evaluator))
         return added
 
     def load(self, folder: str | Path) -> Result:
@@ -105,6 +121,7 @@ class Study(View):
     def run(self, recipes: Recipes) -> "Study":
         """Quantize and score recipes: a dict by name, or presets and recipe files. All are checked before any runs.
 
+        Another tool's file can stand in a recipe's place: a .gguf, a .pte, or a checkpoint's folder or hub id.
         If one fails later on, the others still finish before its error is raised.
         """
         added = self._check(recipes)
@@ -158,11 +175,10 @@ class Study(View):
     def serve_bench(self, **settings: Any) -> Serving:
         """Latency, throughput and serving, of the float model beside every recipe's checkpoint."""
         plan, results = ServingPlan(**settings), self._all_results()
-        if not any(result._model.draft.is_source for result in results) and not self._evaluator.checkpoint.released:
+        if not any(map(_is_float, results)) and not self._evaluator.checkpoint.released:
             results = self._check({"float model" if "float" in self.results else "float": "float"}) + results
-        for result in results:
-            result.check("torchao")
-        return plan.run({result.name: result.export("torchao") for result in results})
+        targets = [None if isinstance(result, TheirFile) else _served_as(result, plan.engine) for result in results]
+        return plan.run({each.name: each.export(str(target)) for each, target in zip(results, targets, strict=True)})
 
     def _fail(self, name: str, error: Exception) -> None:
         self.results.pop(name, None)
@@ -209,9 +225,10 @@ class Study(View):
         if evaluator.checkpoint.released:
             self._all_results()
         scorers = evaluator.read_tasks(as_tasks(tasks, limit, seed), list(models.values()))
-        engines = {(name, "convert"): evaluator.stage(model, "convert") for name, model in models.items()}
+        last_stages = {name: result._last_stage() for name, result in self.results.items()}
+        engines = {(name, stage): engine for name, (stage, engine) in last_stages.items()}
         if not evaluator.checkpoint.released:
-            name = next((name for name, model in models.items() if model.draft.is_source), None)
+            name = next((name for name, result in self.results.items() if _is_float(result)), None)
             label = name or ("float model" if "float" in models else "float")
             engines = {(label, "float"): evaluator.stage(None, "float")} | engines
             engines.pop((str(name), "convert"), None)
@@ -255,7 +272,9 @@ class Study(View):
 
     def provenance(self) -> Provenance:
         """The model's revision, data hashes, seeds, versions and hardware."""
-        return Provenance(provenance(self._evaluator, {name: result._model for name, result in self.results.items()}))
+        return Provenance(
+            provenance(self._evaluator, {name: result._origin() for name, result in self.results.items()})
+        )
 
     def _all_results(self) -> list[Result]:
         if not self.results:
@@ -274,5 +293,5 @@ class Study(View):
             "Calibration": "; ".join(seen) or texts.sources["calibration"].name("calibration"),
             "Evaluation": str(texts.evaluation),
         }
-        recipes = [{"Recipe": name, "Settings": str(result.recipe)} for name, result in self.results.items()]
+        recipes = [{"Recipe": name, "Settings": result.settings} for name, result in self.results.items()]
         return [Facts(facts), Table(recipes, left=2)] if recipes else [Facts(facts)]

@@ -14,9 +14,10 @@ from workbench.data.tasks import Task, as_task, as_tasks
 from workbench.data.text import BUILTIN, NAMED_SETS, Text
 from workbench.recipes.recipe import PRESETS, Recipe, RecipeLike, as_recipe, within
 from workbench.runtimes.launch import cannot_time
-from workbench.targets import find_target
+from workbench.targets import find_target, own_formats
 from workbench.targets.exporting import shipped_tokenizer
 from workbench.targets.folder import check_destination
+from workbench.targets.their_files import is_their_file
 
 
 class ExportSettings(Value):
@@ -79,9 +80,10 @@ class StudyFile(Value):
             study = study.replace(export=study.export.replace(out=str(out)))
 
         def resolved(name: str, recipe: RecipeLike) -> RecipeLike:
-            recipe = within(located(recipe), study.export.max_mb if study.export else None)
+            export = study.export or ExportSettings()
+            recipe = within(located(recipe), export.max_mb, own_formats(export.target))
             try:
-                return as_recipe(recipe).beside(path)
+                return recipe if is_their_file(recipe) else as_recipe(recipe).beside(path)
             except UserError as error:
                 raise UserError(str(error) if name in str(error) else f"Recipe {name!r}: {error}") from None
 

@@ -31,6 +31,7 @@ from workbench.cli.shared import (
     Windows,
     find_phone,
     open_study,
+    read_recipe,
     read_recipes,
     read_tasks,
     show,
@@ -48,11 +49,15 @@ app = typer.Typer(
 @app.command()
 def compare(
     model: Model,
-    recipe: Annotated[list[str], typer.Option(help="A preset or a recipe file. Repeat it for each recipe.")],
+    recipe: Annotated[
+        list[str],
+        typer.Option(help="A preset, a recipe file, or another tool's .gguf, .pte or checkpoint. Repeat it for each."),
+    ],
     task: TaskNames = None,
     limit: Limit = None,
     seed: Seed = 0,
     max_mb: MaxMB = None,
+    target: Annotated[str | None, typer.Option(help="Whose formats auto and thorough choose among.")] = None,
     calibration: Calibration = "builtin",
     evaluation: Evaluation = "builtin",
     windows: Windows = None,
@@ -61,7 +66,7 @@ def compare(
     as_json: Json = False,
 ) -> None:
     """Rank recipes by quality and size."""
-    recipes, tasks = read_recipes(recipe, max_mb), read_tasks(task, limit, seed)
+    recipes, tasks = read_recipes(recipe, max_mb, target), read_tasks(task, limit, seed)
     study = open_study(model, recipes, calibration, evaluation, store, windows, device=device)
     study._evaluator.read_tasks(tasks, [result._model for result in study.add(recipes)])
     show_with_tasks(study.run(recipes).compare(), study.tasks(tasks) if tasks else None, as_json)
@@ -71,7 +76,7 @@ def compare(
 def parity(
     model: Model,
     recipe: RecipeName,
-    target: Target = "xnnpack",
+    target: Target = None,
     export: Annotated[Path | None, typer.Option(help="Check this export folder, in place of a new export.")] = None,
     task: TaskNames = None,
     limit: Limit = None,
@@ -94,13 +99,16 @@ def parity(
     """Score float, prepare, convert and device, and say where quality went."""
     from workbench.api.export import Export
 
-    recipes, tasks = read_recipes([recipe], max_mb), read_tasks(task, limit, seed)
+    files = Export(export, store=store) if export else None
+    (recipes, target), tasks = (
+        read_recipe(recipe, max_mb, files.manifest["target"] if files else target),
+        read_tasks(task, limit, seed),
+    )
     phone = find_phone(runners, serial, host, target)
     options: dict[str, Any] = {"context": context, "prefill": prefill, "soc": soc}
     study = open_study(model, recipes, calibration, evaluation, store, windows, target, device=device)
     (result,) = study.add(recipes)
     study._evaluator.read_tasks(tasks, [result._model])
-    files = Export(export, store=store) if export else None
     if phone and not files:
         files, options = result.export(target, **options), {}
     files = files and files.on(phone)
@@ -166,7 +174,7 @@ def bench(
 
     found = benchmark.bench(
         [name.strip() for name in models.split(",") if name.strip()],
-        read_recipes(recipe, max_mb),
+        read_recipes(recipe, max_mb, target[0] if target and len(target) == 1 else None),
         target or "xnnpack",
         context=context,
         prefill=prefill,
@@ -190,7 +198,7 @@ def export(
     model: Model,
     recipe: RecipeName,
     out: Annotated[Path, typer.Option(help="A new or empty folder, or an earlier export to replace.")],
-    target: Target = "xnnpack",
+    target: Target = None,
     context: Context = None,
     prefill: Prefill = None,
     soc: Soc = None,
@@ -206,7 +214,7 @@ def export(
     as_json: Json = False,
 ) -> None:
     """Write a program, with its tokenizer and manifest."""
-    recipes = read_recipes([recipe], max_mb)
+    recipes, target = read_recipe(recipe, max_mb, target)
     (result,) = open_study(model, recipes, calibration, evaluation, store, target=target, device=device).add(recipes)
     options = {"soc": soc, "shards": shards, "share_weights": share_weights or None}
     options |= {"single_file": single_file or None, "own_tokenizer": own_tokenizer or None}
@@ -222,7 +230,7 @@ def export(
 def profile(
     model: Model,
     recipe: RecipeName,
-    target: Target = "xnnpack",
+    target: Target = None,
     context: Context = None,
     prefill: Prefill = None,
     soc: Soc = None,
@@ -239,7 +247,8 @@ def profile(
     from workbench.runtimes.launch import cannot_time
     from workbench.targets import find_target
 
-    recipes, phone = read_recipes([recipe], max_mb), find_phone(runners, serial, host, target)
+    recipes, target = read_recipe(recipe, max_mb, target)
+    phone = find_phone(runners, serial, host, target)
     if not phone and (why := cannot_time(find_target(target))):
         raise UserError(why)
     (result,) = open_study(model, recipes, calibration, evaluation, store, target=target).add(recipes)

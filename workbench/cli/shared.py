@@ -18,7 +18,8 @@ if TYPE_CHECKING:
 _TEXT = "builtin, wikitext2, c4, a hub data set, a txt, md, jsonl, csv or parquet file, or a folder of them."
 Model = Annotated[str, typer.Argument(help="A hub id or a folder.")]
 RecipeName = Annotated[str, typer.Option(help="A preset such as int4-gptq, or a recipe file.")]
-Target = Annotated[str, typer.Option(help="xnnpack, vulkan, qnn, coreml, mlx, torchao, or one that a package adds.")]
+_TARGETS = "xnnpack, vulkan, qnn, coreml, mlx, gguf, compressed-tensors, mlx-lm, torchao, or one that a package adds."
+Target = Annotated[str | None, typer.Option(help=f"{_TARGETS}  [default: the recipe's, or xnnpack]")]
 Calibration = Annotated[str, typer.Option(help=f"Text to calibrate on: {_TEXT}")]
 Evaluation = Annotated[str, typer.Option(help=f"Text to score on: {_TEXT}")]
 Windows = Annotated[int | None, typer.Option(help="How many windows of the evaluation text to score.  [default: 16]")]
@@ -43,12 +44,22 @@ Device = Annotated[str, typer.Option(help="Where to quantize and score: cpu, cud
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON array of rows.")]
 
 
-def read_recipes(names: list[str], max_mb: float | None) -> dict[str, "RecipeLike"]:
+def read_recipes(names: list[str], max_mb: float | None, target: str | None = None) -> dict[str, "RecipeLike"]:
     from workbench.recipes.recipe import SIZED, within
+    from workbench.targets import own_formats
 
     if max_mb is not None and not set(names) & set(SIZED):
         raise UserError("--max-mb is for --recipe auto or thorough. Add one, or write `max_mb` in a recipe file.")
-    return {name: within(name, max_mb) for name in names}
+    return {name: within(name, max_mb, own_formats(target)) for name in names}
+
+
+def read_recipe(name: str, max_mb: float | None, target: str | None) -> tuple[dict[str, "RecipeLike"], str]:
+    """With the target to use."""
+    from workbench.recipes.recipe import as_recipe
+    from workbench.targets.their_files import is_their_file
+
+    recipes = read_recipes([name], max_mb, target)
+    return recipes, target or (not is_their_file(name) and as_recipe(recipes[name]).target) or "xnnpack"
 
 
 def find_phone(runners: Path | None, serial: str | None, host: str | None, *targets: str) -> "Phone | None":

@@ -23,10 +23,15 @@ _LISTED_OPERATORS = 8
 class Profile(Rows):
     events: list[Row]  # milliseconds by phase, layer and operator
 
+    @property
+    def _why_no_events(self) -> str:
+        why = "The runner wrote no ETDump" if self.rows[0]["on_phone"] else "This runtime writes no trace"
+        return f"{why}, so there are no times by operator."
+
     def by(self, *columns: str) -> DataFrame:
         """Milliseconds in prefill and per decoded token, by any of "operator", "layer" and "delegated"."""
         if not self.events:
-            raise UserError("The runner wrote no ETDump. Build llama_main with EXECUTORCH_ENABLE_EVENT_TRACER.")
+            raise UserError(f"{self._why_no_events} Build ExecuTorch's llama_main with EXECUTORCH_ENABLE_EVENT_TRACER.")
         table = frame(self.events).pivot_table("ms", list(columns), "phase", aggfunc="sum", fill_value=0.0, sort=False)
         return table.add_suffix("_ms").rename_axis(columns=None)
 
@@ -66,7 +71,7 @@ class Profile(Rows):
             f"prompt and {row['new_tokens']} new tokens, with 95% intervals, measured {row['measured']}. "
         )
         if not self.events:
-            return [Facts(facts), Note(f"{note}The runner wrote no ETDump, so there are no times by operator.")]
+            return [Facts(facts), Note(note + self._why_no_events)]
         note += (
             "Peak memory is the runner's. Shares come from the last round's ETDump."
             if row["on_phone"]

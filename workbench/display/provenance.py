@@ -19,7 +19,11 @@ class Provenance(View):
             )
 
         record = self.record
-        seeds = [f"{name}: {found}" for name, recipe in record["recipes"].items() if (found := listed(recipe["seeds"]))]
+        seeds = [
+            f"{name}: {found}"
+            for name, recipe in record["recipes"].items()
+            if (found := listed(recipe.get("seeds", {})))
+        ]
         facts = {"Model": listed(record["model"])} | {
             role.capitalize(): listed(d) for role, d in record["data"].items()
         }

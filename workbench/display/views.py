@@ -100,10 +100,12 @@ class Comparison(Rows):
             real = "identical" if row["kl_gap_low"] == row["kl_gap_high"] == 0 else real
             gap = {"KL over row above": figure(row, "kl_gap", "+.4f"), "Real?": real}
             table.append({"Recipe": row["recipe"], **_quality_cells(row), **gap})
+        stage = "convert stage"
+        stage += ", and other tools' files in their runtimes" * any(row["stage"] == "device" for row in self.rows)
         picture = Picture(self.plot, "Size against KL for each recipe")
         notes = [Note(f"{row['recipe']}. {row['notes']}") for row in self.rows if row["notes"]]
         notes += [Note(f"{name} failed: {why}") for name, why in self.failures.items()]
-        return [Table(table), *_if_kl(self.rows, picture), *notes, _method_note(self.rows, "convert stage")]
+        return [Table(table), *_if_kl(self.rows, picture), *notes, _method_note(self.rows, stage)]
 
 
 @dataclass(repr=False)
@@ -136,4 +138,4 @@ def _text_note(device: Row) -> list[Note]:
     found = "Text: the export's tokenizer, chat templates and end tokens agree with the source's."
     if device["text"] is None:
         return [Note(found)]
-    return [Note(f'{found} After "{device["prompt"]}", ExecuTorch\'s own runner begins: {visible(device["text"])}')]
+    return [Note(f'{found} After "{device["prompt"]}", the stock runner begins: {visible(device["text"])}')]

@@ -28,6 +28,7 @@ from workbench.quantize.saved import RECORD, Saved
 from workbench.recipes.plan import Plan
 from workbench.recipes.recipe import RELEASED, Recipe
 from workbench.runtimes.launch import Runtime, default_device
+from workbench.targets import find_target
 from workbench.targets.folder import model_files
 from workbench.toolkit.texts import Texts
 from workbench.toolkit.workspace import Workspace
@@ -65,9 +66,10 @@ class Evaluator:
             )
         if own.released and not recipe.checkpoint:
             raise UserError(f"{own.name} has no float weights. Run the recipe {RELEASED!r}, or study its source model.")
+        recipe = find_target(recipe.target).fit(recipe, checkpoint.architecture) if recipe.target else recipe
         plan = Plan(recipe, checkpoint.architecture, released=checkpoint.released)
-        check_budget(plan)
-        return Builder(Workspace(name, plan, checkpoint, self.texts, self.store, self.device))
+        check_budget(work := Workspace(name, plan, checkpoint, self.texts, self.store, self.device))
+        return Builder(work)
 
     def unfinished(self, models: list[Quantized]) -> list[Builder]:
         return [model for model in models if isinstance(model, Builder) and not self.is_scored(model)]

@@ -9,7 +9,6 @@ from typing import Any
 
 from workbench.base import __version__
 from workbench.evaluate.evaluator import Evaluator
-from workbench.quantize.model import Quantized
 from workbench.runtimes.launch import describe_host
 
 _LIBRARIES = ("torch", "torchao", "executorch", "transformers", "tokenizers", "datasets", "numpy", "scipy", "lm_eval")
@@ -20,7 +19,7 @@ def versions(*libraries: str) -> dict[str, str | None]:
     return {"workbench": __version__, **found}
 
 
-def provenance(evaluator: Evaluator, models: Mapping[str, Quantized]) -> dict[str, Any]:
+def provenance(evaluator: Evaluator, origins: Mapping[str, dict[str, Any]]) -> dict[str, Any]:
     """It holds no paths, since reports travel."""
     checkpoint, texts = evaluator.checkpoint, evaluator.texts
     evaluator.store.check_inputs()
@@ -37,7 +36,7 @@ def provenance(evaluator: Evaluator, models: Mapping[str, Quantized]) -> dict[st
         "model": {"name": checkpoint.label, "revision": checkpoint.revision, "weights_hash": checkpoint.weights_key}
         | {"tokenizer_hash": checkpoint.tokenizer_key},
         "data": data,
-        "recipes": {name: model.origin() | {"seeds": model.recipe.seeds} for name, model in models.items()},
+        "recipes": dict(origins),
         "versions": {"python": platform.python_version(), **versions(*_LIBRARIES)},
         "hardware": hardware,
     }

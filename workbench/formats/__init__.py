@@ -8,7 +8,6 @@ from __future__ import annotations
 import math
 import re
 from collections.abc import Mapping
-from functools import cache
 from typing import TYPE_CHECKING, Annotated, Any, Literal, NamedTuple
 
 from pydantic import BeforeValidator, Field, PlainSerializer
@@ -16,6 +15,8 @@ from pydantic import BeforeValidator, Field, PlainSerializer
 from workbench.base import plugins
 from workbench.base.errors import UserError
 from workbench.base.values import Value
+from workbench.formats.blocks import LAYOUTS, index_in, level_at
+from workbench.formats.blocks import Blocks as Blocks
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -156,24 +157,13 @@ class Codebook(Value):
 
     def encode(self, levels: Tensor) -> Tensor:
         """The nearest level's index."""
-        import torch
-
-        return torch.bucketize(levels.contiguous(), _table(self.levels, levels.device)[1]).byte().view(torch.int8)
+        return index_in(self.levels, levels)
 
     def decode(self, values: Tensor) -> Tensor:
-        return _table(self.levels, values.device)[0][values.int() & 255]
+        return level_at(self.levels, values)
 
     def __str__(self) -> str:
         return self.name + (f"-g{self.group}" if self.group else "")
-
-
-@cache
-def _table(levels: tuple[float, ...], device: Any) -> tuple[Tensor, Tensor]:
-    """The levels, and the points halfway between them."""
-    import torch
-
-    table = torch.tensor(levels, device=device)
-    return table, (table[1:] + table[:-1]) / 2
 
 
 # The normal distribution's quantiles (Dettmers et al., 2023), to the four decimals that torchao uses.
@@ -217,7 +207,17 @@ class Static(Value):
         return f"static{self.bits}"
 
 
-Format = Int | FP8 | Codebook
+Format = Int | FP8 | Codebook | Blocks
+
+
+def span(format: Format) -> int:
+    """A layer's inputs must be a multiple of this."""
+    return format.span if isinstance(format, Blocks) else format.group or 1
+
+
+def for_tables(weights: Format | None) -> Format | None:
+    """The usual format of the embedding and the head, beside blocks in this one."""
+    return weights.for_tables if isinstance(weights, Blocks) else Int(8) if isinstance(weights, Int) else None
 
 
 class Scheme(NamedTuple):
@@ -239,6 +239,8 @@ def parse_format(spelling: object) -> Format | None:
     text = str(spelling).strip().lower()
     if text in ("float", "fp8"):
         return FP8() if text == "fp8" else None
+    if text in LAYOUTS:
+        return Blocks(text)
     if match := re.fullmatch(r"nf4(?:-g(\d+))?", text):
         return NF4(int(match[1])) if match[1] else NF4()
     if match := re.fullmatch(r"(\w+)(?:-g(\d+))?: *(\d(?:\.\d+)?) bits:(.+)", text):
@@ -252,7 +254,8 @@ def parse_format(spelling: object) -> Format | None:
         return added.replace(group=int(group)) if group else added
     raise UserError(
         f"{spelling!r} is not a number format. Use Int(4, group=32) or FP8(), "
-        'or in a file "int4-g32", "int4-g32-asym", "int4-block64", "int8", "nf4", "fp8" or "float". '
+        'or in a file "int4-g32", "int4-g32-asym", "int4-block64", "int8", "nf4", "fp8", "float", '
+        'a type of llama.cpp such as "q4_k", "nvfp4", "mxfp4" or "affine4-g64". '
         'Activations and the KV cache can also be "static16" or "static8".'
     )
 

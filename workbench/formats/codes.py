@@ -1,11 +1,12 @@
 """Codes and scales: the one result of quantizing, of which every stage and target is a view."""
 
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from workbench.formats import FP8, NF4, Codebook, Format, Int
+from workbench.formats import FP8, NF4, Blocks, Codebook, Format, Int, grids
 
 # A normal number in bf16 and fp32, so that all-zero groups neither divide by zero nor upset a runtime.
 SMALLEST_SCALE = 2.0**-60
@@ -15,23 +16,30 @@ SCALE_STEPS = 16  # a two-level scale is a multiple of this fraction of the larg
 @dataclass(frozen=True)
 class Codes:
     format: Format
-    values: Tensor  # [out, in], int8 or float8_e4m3fn. A codebook's are indices of its levels.
+    values: Tensor  # [out, in], int8 or float8_e4m3fn. For other formats than Int and FP8, indices of levels.
     scales: Tensor  # [out, groups], fp32 holding only what the format can store
-    zeros: Tensor | None  # [out, groups], int8
-    nested: dict[str, Tensor] = field(default_factory=dict)  # how NF4 stores its scales
+    zeros: Tensor | None  # [out, groups], int8. Those of `Blocks` are fp32.
+    nested: dict[str, Tensor] = field(default_factory=dict)  # how NF4 stores its scales; an adapter's start
+    units: Tensor | None = None  # [out, runs, 1 or 2], as `grids.choose_units` gives them
 
     @classmethod
-    def from_levels(cls, format: Format, levels: Tensor, scales: Tensor, zeros: Tensor | None) -> "Codes":
+    def from_levels(
+        cls, format: Format, levels: Tensor, scales: Tensor, zeros: Tensor | None, units: Tensor | None = None
+    ) -> "Codes":
         """From float tensors: `levels` [out, groups, size] with its `scales` and `zeros` [out, groups, 1]."""
         values = format.encode(levels).flatten(1).contiguous()
-        return cls(format, values, scales[..., 0].contiguous(), None if zeros is None else zeros[..., 0].to(torch.int8))
+        if zeros is not None:
+            zeros = zeros[..., 0].to(torch.int8 if isinstance(format, Int) else torch.float32).contiguous()
+        return cls(format, values, scales[..., 0].contiguous(), zeros, units=units)
 
     @classmethod
     def concatenate(cls, pieces: list["Codes"]) -> "Codes":
         """Stack the rows of several matrices in one format."""
-        zeros = [piece.zeros for piece in pieces if piece.zeros is not None]
-        values, scales = torch.cat([piece.values for piece in pieces]), torch.cat([piece.scales for piece in pieces])
-        return cls(pieces[0].format, values, scales, torch.cat(zeros) if zeros else None)
+
+        def joined(name: str) -> Any:
+            return None if getattr(pieces[0], name) is None else torch.cat([getattr(each, name) for each in pieces])
+
+        return cls(pieces[0].format, joined("values"), joined("scales"), joined("zeros"), units=joined("units"))
 
     def rows(self, start: int, stop: int) -> "Codes":
         return self.select(torch.arange(start, min(stop, len(self.values)), device=self.values.device))
@@ -39,7 +47,8 @@ class Codes:
     def select(self, rows: Tensor) -> "Codes":
         """A copy of these rows."""
         values = self.values.view(torch.int8)[rows].view(self.values.dtype)  # float8 cannot be indexed everywhere
-        return Codes(self.format, values, self.scales[rows], None if self.zeros is None else self.zeros[rows])
+        zeros, units = (None if each is None else each[rows] for each in (self.zeros, self.units))
+        return Codes(self.format, values, self.scales[rows], zeros, units=units)
 
     @property
     def grid(self) -> tuple[Tensor, Tensor | None]:
@@ -50,6 +59,22 @@ class Codes:
         """The nearest codes to other weights, on this grid."""
         levels = nearest_levels(grouped(weight, self.format), *self.grid, self.format)
         return replace(self, values=Codes.from_levels(self.format, levels, *self.grid).values)
+
+    def rescaled(self, factors: Tensor) -> "Codes":
+        """The same levels, with each scale as near to `factors` [out, groups] times itself as the format allows."""
+        wanted = (self.scales * factors)[..., None]
+        if isinstance(self.format, Blocks):
+            scales = grids.storable_scales(wanted, self.format, grids.by_group(self.units, wanted.shape[1]))
+        else:
+            scales = storable(wanted, self.format)
+        return replace(self, scales=scales[..., 0])
+
+    @property
+    def has_free_scales(self) -> bool:
+        """Whether one scale can change by a little, and leave all else as it is."""
+        if isinstance(self.format, Blocks):
+            return self.format.scale_bits == 16 and self.zeros is None and self.units is None
+        return not (isinstance(self.format, NF4) or is_two_level(self.format))
 
     def dequantize(self) -> Tensor:
         levels = grouped(self.format.decode(self.values), self.format)
@@ -78,7 +103,7 @@ def is_two_level(format: Format) -> bool:
 
 
 def range_scales(groups: Tensor, format: Format) -> tuple[Tensor, Tensor | None]:
-    """The scales and zero points [out, groups, 1] that span each group's range."""
+    """The scales and zero points [out, groups, 1] that span each group's range. `grids.py` has those of `Blocks`."""
     low, high = format.limits
     if isinstance(format, Int) and format.has_zero_point:
         least, most = groups.amin(-1, keepdim=True).clamp(max=0), groups.amax(-1, keepdim=True).clamp(min=0)
@@ -112,6 +137,8 @@ def centred(levels: Tensor, zeros: Tensor | None) -> Tensor:
 
 def round_activations(x: Tensor, format: Format) -> Tensor:
     """Quantize each token and back, in the same arithmetic as torchao, so that the two agree bit for bit."""
+    if isinstance(format, Blocks):
+        return grids.round_tokens(x, format)
     if isinstance(format, FP8):
         scales = storable(x.abs().amax(-1, keepdim=True) / format.limits[1], format)
         return nearest_levels(x, scales, None, format).mul_(scales)

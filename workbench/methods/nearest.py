@@ -8,10 +8,13 @@ from typing import TYPE_CHECKING, Literal
 from pydantic import Field
 
 from workbench.base.progress import track
+from workbench.formats import Blocks
 from workbench.model.architecture import EMBEDDING
 from workbench.recipes.method import Rounding
 
 if TYPE_CHECKING:
+    from torch import Tensor
+
     from workbench.formats.codes import Codes
     from workbench.recipes.plan import Plan
     from workbench.stages.layers import FloatLayers
@@ -55,5 +58,14 @@ def round_part(source: FloatLayers, plan: Plan, part: str, iterations: int = HQQ
         assert format is not None
         # An 8-bit table is the largest matrix, and has the least to gain.
         is_fine_table = layer == EMBEDDING and format.bits >= 8
-        codes[layer] = round_weight(source.weight(layer), format, 0 if is_fine_table else iterations)
+        peak = shared_peak(source, plan, layer)
+        codes[layer] = round_weight(source.weight(layer), format, 0 if is_fine_table else iterations, peak)
     return codes
+
+
+def shared_peak(source: FloatLayers, plan: Plan, layer: str) -> Tensor | None:
+    """The largest weight, for a layer scale. Servers fuse the layers that share an input, so those share that too."""
+    if not (isinstance(format := plan.schemes[layer].weights, Blocks) and format.has_layer_scale):
+        return None
+    fused = next((group for group in plan.architecture.groups if layer in group), [layer])
+    return max((source.weight(each).abs().amax() for each in fused), key=float)

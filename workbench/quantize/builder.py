@@ -72,7 +72,8 @@ class Builder(Quantized):
     def _rounded(self) -> Step[StoredCodes]:
         rounding = self.recipe.rounding
         text = self.work.calibration.key if rounding.reads_text else None
-        key = digest(self._basis().key, text, self.plan.describe(), rounding.model_dump(exclude={"windows"}))
+        settings = self.plan.describe(), rounding.model_dump(exclude={"windows"}), self.plan.fitted_ranks
+        key = digest(self._basis().key, text, *settings)
         return Step(key, lambda: _round([self])[0])
 
     def _backbone(self) -> Step[StoredCodes]:
@@ -89,9 +90,14 @@ class Builder(Quantized):
     def _merged(self) -> Step[StoredCodes]:
         def get() -> StoredCodes:
             from workbench.methods.adapters.merging import merge
+            from workbench.methods.adapters.training import merged_codes
             from workbench.stages.quantized import PreparedLayers
 
-            if not (job := self._stored_codes(key)).is_whole:
+            if (job := self._stored_codes(key)).is_whole:
+                return job
+            if self.draft.merges_exactly:
+                job.fill(partial(merged_codes, self.basis(), self._backbone().get(), self.adapters()))
+            else:
                 adapters = {name: each.to(self.device) for name, each in self.adapters().items()}
                 backbone = PreparedLayers(self.basis(), self.plan, self._backbone().get())
                 merge(backbone, adapters, job, self.work.tokens(), f"{self.name}: merging")
@@ -156,15 +162,12 @@ class Builder(Quantized):
         return self._adapters().get()
 
     def unmerged(self) -> Builder | None:
-        if not (self.recipe.adapter and self.draft.merges) or self.draft.static:
+        if not (self.recipe.adapter and self.draft.merges) or self.draft.static or self.draft.merges_exactly:
             return None
-        recipe, architecture = (
-            self.recipe.replace(adapter=self.recipe.adapter.replace(merge=False)),
-            self.plan.architecture,
-        )
-        return Builder(
-            replace(self.work, draft=Plan(recipe, architecture)), Plan(recipe, architecture, self.plan.chosen)
-        )
+        recipe = self.recipe.replace(adapter=self.recipe.adapter.replace(merge=False))
+        draft, plan = (Plan(recipe, self.plan.architecture, chosen) for chosen in (None, self.plan.chosen))
+        draft.fitted_ranks = plan.fitted_ranks = {}  # so that they are the very adapters that were merged
+        return Builder(replace(self.work, draft=draft), plan)
 
     def histories(self) -> dict[str, History]:
         runs = {"Rotations": self._rotations().history} if self.recipe.rotation else {}

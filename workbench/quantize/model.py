@@ -124,6 +124,25 @@ class Quantized(ABC):
         calibrate = partial(calibrate_ranges, self.layers("prepare"), tokens, description)
         return StaticLayers(self.layers("prepare", device), self.store.json("ranges", self.key, calibrate))
 
+    def input_peaks(self) -> dict[str, float]:
+        """The largest input of each layer, on calibration text."""
+
+        def compute() -> dict[str, float]:
+            import torch
+
+            from workbench.toolkit.inputs import float_inputs
+
+            found = float_inputs(self.basis(), self.work.tokens(text), f"{self.name}: calibrating ranges")
+            with torch.no_grad():
+                return {
+                    layer: max((float(x.abs().max()) for x in inputs if x.numel()), default=0)
+                    for layers, inputs, _ in found
+                    for layer in layers
+                }
+
+        text = self.work.texts.for_ranges()
+        return dict(self.store.json("input peaks", self.work.key(self.basis_key, text.key), compute))
+
     # How it was made
 
     @abstractmethod

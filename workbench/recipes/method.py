@@ -44,7 +44,6 @@ class Method(Value):
 class Training(Value):
     """`checkpointing` saves memory, and is on from 500M parameters."""
 
-    steps: int = Field(ge=0)
     learning_rate: float | None = Field(default=None, gt=0, allow_inf_nan=False)
     checkpointing: bool | None = None
     seed: Seed = 0
@@ -121,6 +120,16 @@ class Adapter(Method):
 
     @property
     def is_int8(self) -> bool:
+        return False
+
+    @property
+    def starts_fitted(self) -> bool:
+        """Whether it starts from the best low-rank correction of the rounding errors, where the rounding gives one."""
+        return False
+
+    @property
+    def trains_here(self) -> bool:
+        """Whether it is trained for this backbone, and so can be trained inside its rounding."""
         return False
 
     @property

@@ -2,9 +2,10 @@
 
 import math
 from collections.abc import Mapping
+from functools import cached_property
 
 from workbench.base.errors import UserError
-from workbench.formats import Format, Int, Scheme, Static, spell_format, spell_in_full
+from workbench.formats import Blocks, Format, Int, Scheme, Static, span, spell_format, spell_in_full
 from workbench.model.architecture import EMBEDDING, HEAD, Architecture, matches
 from workbench.model.checkpoint import Released
 from workbench.recipes.recipe import Recipe
@@ -76,7 +77,18 @@ class Plan:
                     f"The override {pattern!r} matches no layer. Use parts of a name such as "
                     f"'{list(self.shapes)[-2]}', with * as a wildcard."
                 )
-        for layer, (weights, _) in self.schemes.items():
+        for layer, (weights, activations) in self.schemes.items():
+            if activations and self.shapes[layer][1] % span(activations):
+                raise UserError(
+                    f"{activations} activations come in groups of {span(activations)}, and {layer} has "
+                    f"{self.shapes[layer][1]} inputs. Leave that layer in float."
+                )
+            if isinstance(weights, Blocks) and self.shapes[layer][1] % span(weights):
+                others = "iq4_nl, q5_0 or q8_0, which take multiples of 32, or auto, which mixes those that fit"
+                raise UserError(
+                    f"{weights} needs a multiple of {span(weights)} inputs, and {layer} has {self.shapes[layer][1]}. "
+                    f"Use {others if span(weights) > 128 else 'another format for that layer'}."
+                )
             if weights and weights.group and self.shapes[layer][1] % weights.group:
                 widths = {self.shapes[name][1] for name, scheme in self.schemes.items() if scheme.weights == weights}
                 fitting = [str(size) for size in (16, 32, 64, 128, 256) if not any(width % size for width in widths)]
@@ -105,6 +117,13 @@ class Plan:
         """The ranks of the adapters that stay beside their layers. One beside float weights is never merged."""
         merge = self.recipe.adapter and self.recipe.adapter.merge
         return {layer: rank for layer, rank in self.ranks.items() if not (merge and self.schemes[layer].weights)}
+
+    @cached_property
+    def fitted_ranks(self) -> dict[str, int]:
+        """Those of the adapters that the rounding method fits to its own errors, before they are trained."""
+        adapter = self.recipe.adapter
+        is_fitted = adapter and adapter.starts_fitted and self.recipe.rounding.compensates
+        return {layer: rank for layer, rank in self.ranks.items() if is_fitted and self.schemes[layer].weights}
 
     @property
     def int8_adapters(self) -> list[str]:
@@ -149,6 +168,12 @@ class Plan:
     @property
     def merges(self) -> bool:
         return self.adapters != self.ranks
+
+    @property
+    def merges_exactly(self) -> bool:
+        """Whether adapters are trained inside the rounding. That would undo GPTQ's work, so GPTQ merges its own."""
+        adapter = self.recipe.adapter
+        return self.merges and bool(adapter and adapter.trains_here) and not self.recipe.rounding.compensates
 
     def describe(self) -> dict[str, object]:
         """The formats, as JSON."""

@@ -14,11 +14,13 @@ from workbench.base.values import Location, Value, read_toml
 from workbench.formats import (
     FP8,
     Activations,
+    Blocks,
     Format,
     FormatOrFloat,
     Int,
     Scheme,
     Static,
+    for_tables,
     parse_format,
     spell_format,
     spell_in_full,
@@ -52,7 +54,7 @@ class Recipe(Value):
     `embedding` and `head` default to int8 beside integer weights, and to float otherwise.
     `overrides` maps patterns such as "down_proj" or "layers.0.*" to a weight format. The last match wins.
     `max_mb` chooses the remaining formats layer by layer, for the best export of at most that size to
-    `target`, which is by default XNNPACK.
+    `target`, which is by default XNNPACK. `auto` and `thorough` start from formats and transforms that it can run.
     `transform` is your own function of each weight, and `rounding` can be one.
     `checkpoint` takes everything from a saved result, or from a folder that Meta quantized.
     """
@@ -83,10 +85,10 @@ class Recipe(Value):
         value = value.replace(symmetric=None) if isinstance(value, Int) and value.has_zero_point else value
         if info.field_name == "kv_cache" and value not in (None, Int(8), Int(4)):
             raise UserError("The KV cache is quantized per token and head. Use Int(8) or Int(4), or Static(8).")
-        if value not in (None, Int(8), Int(4), FP8()):
+        if value not in (None, Int(8), Int(4), FP8(), Blocks("nvfp4"), Blocks("mxfp4")):
             raise UserError(
-                "Activations are quantized per token, to asymmetric integers or to fp8. Use Int(8), Int(4) or FP8(). "
-                "For Qualcomm, use Static(16) or Static(8)."
+                "Activations are quantized per token, to asymmetric integers, fp8 or FP4. Use Int(8), Int(4), FP8(), "
+                "'nvfp4' or 'mxfp4'. For Qualcomm, use Static(16) or Static(8)."
             )
         return value
 
@@ -112,7 +114,7 @@ class Recipe(Value):
         """The formats of the linear layer or embedding with this Hugging Face name."""
         overrides = [weights for pattern, weights in self.overrides if matches(pattern, layer)]
         chosen = overrides[-1] if overrides else {EMBEDDING: self.embedding, HEAD: self.head}.get(layer, self.weights)
-        weights = (Int(8) if isinstance(self.weights, Int) else None) if isinstance(chosen, str) else chosen
+        weights = for_tables(self.weights) if isinstance(chosen, str) else chosen
         if isinstance(weights, Int) and weights.symmetric:
             weights = weights.replace(symmetric=None)  # one spelling, so that equal formats compare equal
         left_in_float = weights is None and (bool(overrides) or layer == HEAD)
@@ -192,6 +194,19 @@ _QUALCOMM = Recipe(weights=Int(8), activations=Static(16), rounding=HQQ(), rotat
 _BEST = _INT4.replace(
     rounding=GPTQ(refit=0.4, damping=0.02, loss_aware=True, two_sided=True, windows=64), rotation=OnlineHadamard()
 )
+
+
+def is_auto(recipe: Recipe) -> bool:
+    """Whether it has the formats and transforms that `auto` starts from."""
+    return all(getattr(recipe, each) == getattr(_BEST, each) for each in ("weights", "activations", "rotation"))
+
+
+def with_fused_methods(recipe: Recipe) -> Recipe:
+    """What takes the place of `auto`'s online transforms, for a runtime that has none."""
+    return recipe.replace(activations=None, rotation=QuaRot(use=("R2",)))
+
+
+_FUSED = with_fused_methods(_BEST)
 PRESETS = {
     "float": Recipe(),
     "int8": Recipe(weights=Int(8), activations=Int(8)),
@@ -212,6 +227,9 @@ PRESETS = {
     "16a4w": _QUALCOMM.replace(weights=Int(4), rounding=GPTQ()),
     "16a4w-block64": _QUALCOMM.replace(weights=Int(4, group=64, two_level=True), rounding=GPTQ()),
 }
+for _type in ("q8_0", "q6_k", "q5_k", "q4_k", "iq4_nl", "q4_0", "q3_k", "q2_k"):
+    PRESETS[_type] = _FUSED.replace(weights=_type, target="gguf")
+PRESETS |= {each: _FUSED.replace(weights=each, activations=each) for each in ("nvfp4", "mxfp4")}
 SIZED = ("auto", "thorough")
 
 RecipeLike = Recipe | str | Path | Mapping[str, Any]
@@ -240,10 +258,11 @@ def _with_adapter_bits(fields: dict[str, Any]) -> dict[str, Any]:
     return fields
 
 
-def within(recipe: RecipeLike, max_mb: float | None) -> RecipeLike:
-    """Gives a size limit to the presets that are meant for one, and to no other recipe."""
+def within(recipe: RecipeLike, max_mb: float | None, target: str | None = None) -> RecipeLike:
+    """Gives a size limit and a target to the presets that are meant for them, and to no other recipe."""
     fields = {"preset": recipe} if recipe in SIZED else recipe
-    return {"max_mb": max_mb, **fields} if isinstance(fields, Mapping) and fields.get("preset") in SIZED else recipe
+    is_sized = isinstance(fields, Mapping) and fields.get("preset") in SIZED
+    return {"max_mb": max_mb, "target": target, **fields} if is_sized and isinstance(fields, Mapping) else recipe
 
 
 def _preset(name: str) -> Recipe:

@@ -1,5 +1,6 @@
 """Logits, likelihoods and text from any program that can be fed tokens."""
 
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from functools import cache, partial
@@ -29,12 +30,15 @@ class Program(ABC):
     def _call(self, tokens: Sequence[int], start: int) -> Tensor:
         """Logits [T, V] for up to `prefill` tokens, or only for the last of them."""
 
-    def _calls(self, tokens: Sequence[int], start: int) -> Iterator[Tensor]:
-        if start + len(tokens) > self.context:
+    def check_room(self, tokens: int) -> None:
+        if tokens > self.context:
             raise UserError(
-                f"The context is full: {start + len(tokens)} tokens do not fit in {self.context}. "
+                f"The context is full: {tokens} tokens do not fit in {self.context}. "
                 "Shorten the text, or export with a larger context."
             )
+
+    def _calls(self, tokens: Sequence[int], start: int) -> Iterator[Tensor]:
+        self.check_room(start + len(tokens))
         for offset in range(0, len(tokens), self.prefill):
             yield self._call(tokens[offset : offset + self.prefill], start + offset)
 
@@ -86,6 +90,24 @@ def dequantize(codes: np.ndarray, encoding: Sequence[float] | None) -> Tensor:
 
 
 Opener = Callable[[], Program]
+
+
+def time_round(program: Program, prompt_tokens: int, new_tokens: int) -> dict[str, float]:
+    prompt = [index % program.vocabulary for index in range(1, prompt_tokens + 1)]
+    began = time.perf_counter()
+    logits = program.feed(prompt, 0)
+    prefilled = time.perf_counter()
+    token = int(logits.numpy().argmax())
+    first = time.perf_counter()
+    for position in range(len(prompt), len(prompt) + new_tokens):
+        token = int(program.feed([token], position).numpy().argmax())
+    return {"prefill_s": prefilled - began, "first_token_s": first - began, "decode_s": time.perf_counter() - first}
+
+
+def time_rounds(program: Program, prompt_tokens: int, new_tokens: int, rounds: int) -> Iterator[dict[str, float]]:
+    """After one round to warm up."""
+    time_round(program, prompt_tokens, new_tokens)
+    return (time_round(program, prompt_tokens, new_tokens) for _ in range(rounds))
 
 
 def stream_logits(open_program: Opener, windows: np.ndarray) -> Iterator[np.ndarray]:

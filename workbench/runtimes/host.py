@@ -10,9 +10,9 @@ import torch
 
 from workbench.base.isolation import peak_bytes
 from workbench.runtimes.etdump import read_etdump
-from workbench.runtimes.feeding import Program
+from workbench.runtimes.feeding import Program, time_round, time_rounds
 from workbench.targets.executorch.kernels import load_program, start_runtime
-from workbench.targets.folder import PROGRAM, weights_file
+from workbench.targets.folder import program_files
 
 _TRACED_STEPS = 8
 
@@ -24,7 +24,7 @@ def backends() -> Iterator[str]:
 class HostProgram(Program):
     def __init__(self, folder: Path, trace: bool = False) -> None:
         super().__init__(folder)
-        self.program = load_program(folder / PROGRAM, weights_file(folder), trace)
+        self.program = load_program(*program_files(folder), trace)
         self.method = self.program.load_method("forward")
 
     def _call(self, tokens: Sequence[int], start: int) -> torch.Tensor:
@@ -38,33 +38,19 @@ def measure(folder: Path, prompt_tokens: int, new_tokens: int, rounds: int) -> I
     program = HostProgram(folder)
     yield {"load_s": time.perf_counter() - began, "threads": threads}
 
-    prompt = [index % program.vocabulary for index in range(1, prompt_tokens + 1)]
-    _run(program, prompt, new_tokens)
-    for _ in range(rounds):
-        yield _run(program, prompt, new_tokens)
+    yield from time_rounds(program, prompt_tokens, new_tokens, rounds)
     peak = peak_bytes() - baseline
     del program
-    yield {"peak_mb": peak / 1e6, "trace": _trace(folder, prompt, min(new_tokens, _TRACED_STEPS))}
+    yield {"peak_mb": peak / 1e6, "trace": _trace(folder, prompt_tokens, min(new_tokens, _TRACED_STEPS))}
 
 
-def _run(program: Program, prompt: list[int], new_tokens: int) -> dict[str, float]:
-    began = time.perf_counter()
-    logits = program.feed(prompt, 0)
-    prefilled = time.perf_counter()
-    token = int(logits.numpy().argmax())
-    first = time.perf_counter()
-    for position in range(len(prompt), len(prompt) + new_tokens):
-        token = int(program.feed([token], position).numpy().argmax())
-    return {"prefill_s": prefilled - began, "first_token_s": first - began, "decode_s": time.perf_counter() - first}
-
-
-def _trace(folder: Path, prompt: list[int], steps: int) -> dict[str, list[list[tuple[Any, ...]]]]:
+def _trace(folder: Path, prompt_tokens: int, steps: int) -> dict[str, list[list[tuple[Any, ...]]]]:
     """ETDump's events for each call. Tracing slows a program down, so it has a run of its own."""
     program = HostProgram(folder, trace=True)
-    _run(program, prompt, 1)
-    _run(program, prompt, steps)
+    time_round(program, prompt_tokens, 1)
+    time_round(program, prompt_tokens, steps)
     with tempfile.TemporaryDirectory() as scratch:
         program.program.write_etdump_result_to_file(f"{scratch}/etdump", f"{scratch}/debug")
         calls = [list(map(tuple, events)) for events in read_etdump(Path(scratch, "etdump"))]
-    chunks = -(-len(prompt) // program.prefill)
+    chunks = -(-prompt_tokens // program.prefill)
     return {"prefill": calls[-steps - chunks : -steps], "decode": calls[-steps:]}

@@ -162,13 +162,17 @@ def cannot_time(target: Target) -> str | None:
 class Host(Runtime):
     """ExecuTorch's runtime, in a child process."""
 
+    program = "host:HostProgram"  # a class in this package
+
     def missing(self) -> str | None:
         return cannot_run(self.target)
 
     def describe(self) -> dict[str, str]:
-        runtime = f"ExecuTorch {metadata.version('executorch')} with {self.target.title}"
         route = "prefill and decode" if self.manifest["prefill"] > 1 else "decode"
-        return {"runtime": runtime, "host": describe_host(), "route": route}
+        return {"runtime": self._title(), "host": describe_host(), "route": route}
+
+    def _title(self) -> str:
+        return f"ExecuTorch {metadata.version('executorch')} with {self.target.title}"
 
     def _environment(self) -> dict[str, str]:
         return HOST_ENVIRONMENT | self.target.environment(self.store)
@@ -177,21 +181,22 @@ class Host(Runtime):
         return stream(f"workbench.runtimes.{function}", *arguments, environment=self._environment())
 
     def run(self, function: str, *arguments: Any) -> Generator[Any, None, None]:
-        return self._stream(f"feeding:{function}", _Opener("host:HostProgram", self.folder), *arguments)
+        return self._stream(f"feeding:{function}", _Opener(self.program, self.folder), *arguments)
 
     def measure(self, prompt_tokens: int, new_tokens: int, rounds: int) -> Generator[dict[str, Any], None, None]:
-        return self._stream("host:measure", self.folder, prompt_tokens, new_tokens, rounds)
+        return self._stream(f"{self.program.partition(':')[0]}:measure", self.folder, prompt_tokens, new_tokens, rounds)
 
 
 class StockRunner(Host):
     """The same, with text written by ExecuTorch's own LLM runner, as in an app."""
 
+    runner, runner_title = "stock", "ExecuTorch's runner"  # its module in this package
     _shared: Stream | None = None
 
     @contextmanager
     def started(self) -> Iterator[Runtime]:
         ready = copy(self)
-        with one_process("workbench.runtimes.stock", self._environment()) as ready._shared:
+        with one_process(f"workbench.runtimes.{self.runner}", self._environment()) as ready._shared:
             yield ready
 
     def _stream(self, function: str, *arguments: Any) -> Generator[Any, None, None]:
@@ -202,7 +207,7 @@ class StockRunner(Host):
     def write(self, query: Query, limit: int) -> str:
         # A runner that takes the program for a ring buffer lets the last token stand outside the context.
         room = self.context - len(query.tokens) + (1 < self.manifest["prefill"] < self.context)
-        with closing(self._stream("stock:write", self.folder, [(query, min(limit, room))])) as written:
+        with closing(self._stream(f"{self.runner}:write", self.folder, [(query, min(limit, room))])) as written:
             (pieces,) = track(written, "Generating", "prompt", 1)
         return self._text(pieces)
 
@@ -214,18 +219,27 @@ class StockRunner(Host):
         return text.removeprefix(" ") if tokenizer.convert_tokens_to_string(["▁a"]) == "a" else text
 
     def try_writing(self, queries: list[tuple[Query, int]]) -> Row:
-        pairs = list(self._stream("stock:write_both_ways", self.folder, queries))
+        pairs = list(self._stream(f"{self.runner}:write_both_ways", self.folder, queries))
         for (query, _), (got, want) in zip(queries, pairs, strict=True):
             if got != want:
                 return {
-                    "runner_fault": f"After {query.text!r}, ExecuTorch's runner writes {self._text(got)!r}, where the "
-                    f"program's logits give {self._text(want)!r}."
+                    "runner_fault": f"After {query.text!r}, {self.runner_title} writes {self._text(got)!r}, where "
+                    f"the program's logits give {self._text(want)!r}."
                 }
         return {"text": self._text(pairs[0][0])} if pairs else {}
 
 
+class LlamaCpp(StockRunner):
+    program, runner, runner_title = "llama_cpp:LlamaCppProgram", "llama_cpp", "llama.cpp"
+
+    def _title(self) -> str:
+        return f"llama.cpp in llama-cpp-python {metadata.version('llama-cpp-python')}"
+
+
 class Emulator(Host):
     """Qualcomm's x86 emulator of the HTP. It has the chip's arithmetic, and none of its speed."""
+
+    program = "emulator:EmulatedProgram"
 
     @property
     def usual_tokens(self) -> int:
@@ -236,8 +250,8 @@ class Emulator(Host):
             return "Qualcomm's emulator cannot load shared weights. Use a phone, or export without `share_weights`."
         return super().missing()
 
-    def describe(self) -> dict[str, str]:
-        return super().describe() | {"runtime": f"Qualcomm's x86 HTP emulator for {self.manifest['options']['soc']}"}
+    def _title(self) -> str:
+        return f"Qualcomm's x86 HTP emulator for {self.manifest['options']['soc']}"
 
     @property
     def key(self) -> str:
@@ -246,35 +260,51 @@ class Emulator(Host):
     def expected_time(self, prefills: Sequence[int], decoded: int) -> str:
         return f" (about {spell_seconds(emulator_seconds(self.manifest, prefills, decoded))} on the emulator)"
 
-    def run(self, function: str, *arguments: Any) -> Generator[Any, None, None]:
-        return self._stream(f"feeding:{function}", _Opener("emulator:EmulatedProgram", self.folder), *arguments)
-
     def measure(self, prompt_tokens: int, new_tokens: int, rounds: int) -> Generator[dict[str, Any], None, None]:
         raise UserError(self.target.why_not_timed)
 
 
-class Transformers(Host):
-    def missing(self) -> str | None:
-        from workbench.stages.gpu import missing_kernel
+class Loader(Host):
+    """A checkpoint in the library that loads it."""
 
-        return missing_kernel(Scheme(*map(parse_format, self.manifest["scheme"])), default_device())
+    libraries: tuple[str, ...]
 
     @property
     def key(self) -> str:
         return digest(super().key, version_of("torch"))
 
-    def describe(self) -> dict[str, str]:
-        runtime = " with ".join(f"{name} {metadata.version(name)}" for name in ("transformers", "torchao"))
-        return {"runtime": runtime, "host": describe_host(default_device()), "route": "prefill and decode"}
+    def _title(self) -> str:
+        return " with ".join(f"{name} {metadata.version(name)}" for name in self.libraries)
 
-    def run(self, function: str, *arguments: Any) -> Generator[Any, None, None]:
-        release_gpu()
-        return stream(
-            f"workbench.runtimes.feeding:{function}", _Opener("pretrained:PretrainedProgram", self.folder), *arguments
-        )
+    def _environment(self) -> dict[str, str]:
+        return {}
 
     def measure(self, prompt_tokens: int, new_tokens: int, rounds: int) -> Generator[dict[str, Any], None, None]:
         raise UserError(self.target.why_not_timed)
+
+
+class MLXLoader(Loader):
+    program, libraries = "mlx_lm:MLXProgram", ("mlx-lm", "mlx")
+
+
+class Transformers(Loader):
+    program, libraries = "pretrained:PretrainedProgram", ("transformers", "compressed-tensors")
+
+    def describe(self) -> dict[str, str]:
+        return super().describe() | {"host": describe_host(default_device())}
+
+    def run(self, function: str, *arguments: Any) -> Generator[Any, None, None]:
+        release_gpu()
+        return super().run(function, *arguments)
+
+
+class WithTorchAO(Transformers):
+    libraries = "transformers", "torchao"
+
+    def missing(self) -> str | None:
+        from workbench.stages.gpu import missing_kernel
+
+        return missing_kernel(Scheme(*map(parse_format, self.manifest["scheme"])), default_device())
 
 
 def emulator_seconds(manifest: dict[str, Any], prefills: Sequence[int], decoded: int) -> float:
@@ -286,7 +316,9 @@ def emulator_seconds(manifest: dict[str, Any], prefills: Sequence[int], decoded:
 def on_this_machine(folder: Path, store: Store) -> Host:
     manifest = read_manifest(folder)
     usual = StockRunner if "unicode_form" in manifest else Host  # only a tokenizer that was made for the runner has one
-    return {"qnn": Emulator, "torchao": Transformers}.get(manifest["target"], usual)(folder, store)
+    others: dict[str, type[Host]] = {"qnn": Emulator, "gguf": LlamaCpp, "mlx-lm": MLXLoader}
+    others |= {"compressed-tensors": Transformers, "torchao": WithTorchAO}
+    return others.get(manifest["target"], usual)(folder, store)
 
 
 @dataclass

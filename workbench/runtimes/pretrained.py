@@ -14,6 +14,7 @@ from workbench.model.skeleton import model_class
 from workbench.runtimes.feeding import WholeChunks
 from workbench.runtimes.launch import default_device
 from workbench.stages.gpu import gpu_tensor
+from workbench.targets.folder import model_files
 
 
 def load_model(source: str | Path, device: str, dtype: torch.dtype | str = "auto") -> Any:
@@ -25,6 +26,9 @@ def load_model(source: str | Path, device: str, dtype: torch.dtype | str = "auto
 def _load_in_fp32(folder: Path) -> Any:
     """As the other stages run, so that a difference is the file's."""
     model = load_model(folder, "cpu", torch.float32)
+    if compressor := getattr(getattr(model, "hf_quantizer", None), "compressor", None):  # it widens FP4 to bf16
+        compressor.decompress_model(model)
+        torch.nn.Module.float(model)
     for layer in model.modules():
         weights: dict[str, Any] = dict(layer.named_parameters(recurse=False))
         for name, weight in weights.items():
@@ -38,8 +42,9 @@ class PretrainedProgram(WholeChunks):
     def __init__(self, folder: Path) -> None:
         super().__init__(folder)
         # torchao's int8 kernel subtracts the activations' zero points in the saved type, and fp32 would hide that loss.
-        as_saved = default_device() != "cpu" or self.manifest["scheme"][1]
-        self.model = load_model(folder, default_device()) if as_saved else _load_in_fp32(folder)
+        as_saved = default_device() != "cpu" or self.manifest.get("scheme", [None, None])[1]
+        source = model_files(folder)[0].parent
+        self.model = load_model(source, default_device()) if as_saved else _load_in_fp32(source)
         self.cache: Any = None
         self.read: list[int] = []
 

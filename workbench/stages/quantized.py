@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from workbench.base.quiet import quiet_imports
-from workbench.formats import NF4, Codebook, Format, Int, Scheme
+from workbench.formats import NF4, Blocks, Codebook, Format, Int, Scheme
 from workbench.formats.codes import Codes, centred, grouped, nearest_levels
 from workbench.model.architecture import HEAD
 from workbench.recipes.plan import Plan
@@ -34,9 +34,12 @@ class FakeQuantizedLinear(Linear):
         self.format, (scales, zeros) = codes.format, codes.grid
         self.scales, self.zeros = nn.Buffer(scales), None if zeros is None else nn.Buffer(zeros)
 
+    def snap(self, weight: Tensor) -> Tensor:
+        levels = nearest_levels(grouped(weight, self.format), self.scales, self.zeros, self.format)
+        return centred(levels, self.zeros).mul_(self.scales).flatten(1)
+
     def effective_weight(self) -> Tensor:
-        levels = nearest_levels(grouped(self.weight.detach(), self.format), self.scales, self.zeros, self.format)
-        return straight_through(self.weight, centred(levels, self.zeros).mul_(self.scales).flatten(1))
+        return straight_through(self.weight, self.snap(self.weight.detach()))
 
 
 class CacheRounded(Derived):
@@ -120,7 +123,7 @@ def torchao_tensor(codes: Codes, int8_activations: bool) -> Tensor:
 
     if isinstance(codes.format, NF4):
         return _nf4_tensor(codes, codes.format)
-    if isinstance(codes.format, Codebook):  # torchao has no tensor for it
+    if isinstance(codes.format, Codebook | Blocks):  # torchao has no tensor for these that runs on a CPU
         return codes.dequantize()
     block = [1, codes.format.group or codes.values.shape[1]]
     if not isinstance(codes.format, Int):

@@ -17,6 +17,7 @@ from workbench.model.resident import uploaded
 from workbench.recipes.plan import Plan
 
 _TENSORS, _MOVED = "tensors.safetensors", "moved.json"
+_FIELDS = "values", "scales", "zeros", "units"
 
 
 def save_tensors(tensors: Mapping[str, Tensor], folder: Path) -> None:
@@ -59,7 +60,7 @@ class StoredCodes:
         def write(folder: Path) -> None:
             tensors: dict[str, Tensor] = {}
             for layer, codes in compute().items():
-                fields = {"values": codes.values, "scales": codes.scales, "zeros": codes.zeros, **codes.nested}
+                fields = {name: getattr(codes, name) for name in _FIELDS} | codes.nested
                 tensors |= {f"{layer}.{field}": tensor for field, tensor in fields.items() if tensor is not None}
             save_tensors(tensors, folder)
             if moved:
@@ -87,7 +88,8 @@ class StoredCodes:
                 return {name.rpartition(".")[2]: file.get_tensor(name) for name in names}
 
         fields = uploaded((self.key, layer), read, self.device)
-        return Codes(format, fields.pop("values"), fields.pop("scales"), fields.pop("zeros", None), fields)
+        nested = {name: each for name, each in fields.items() if name not in _FIELDS}
+        return Codes(format, fields["values"], fields["scales"], fields.get("zeros"), nested, fields.get("units"))
 
 
 @dataclass(frozen=True)

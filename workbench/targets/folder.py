@@ -17,10 +17,12 @@ from workbench.base.store import FORMAT, Store
 from workbench.base.values import check_record
 
 PROGRAM, WEIGHTS, TOKENIZER, MANIFEST = "model.pte", "model.ptd", "tokenizer.json", "manifest.json"
+GGUF_FILE = "model.gguf"
+THEIR_FILES = "their_files"  # in the manifest that stands for another tool's files: their paths
 MANIFEST_FORMAT = "quant-workbench export 1"
 _FIELDS: dict[str, Any] = {"model": str, "name": str, "recipe": dict, "calibration": str | None, "target": str}
 _FIELDS |= {"vocabulary": int, "context": int, "prefill": int, "eos_ids": list, "files": list, "cpu_operators": dict}
-_OPENED_FIRST = PROGRAM, "config.json"
+_OPENED_FIRST = PROGRAM, GGUF_FILE, "config.json"
 _TRIES = 20
 
 
@@ -34,21 +36,26 @@ def libraries() -> list[str]:
 
 def model_files(folder: Path) -> list[Path]:
     """The program and the weights, without the tokenizer."""
-    if listed := read_manifest(folder).get("model_files"):  # by a user's own target
+    if listed := (manifest := read_manifest(folder)).get("model_files") or manifest.get(THEIR_FILES):
         return [folder / name for name in listed]
-    return sorted(
-        file for pattern in (PROGRAM, WEIGHTS, "model-*.safetensors", "config.json") for file in folder.glob(pattern)
-    )
+    patterns = PROGRAM, WEIGHTS, GGUF_FILE, "model-*.safetensors", "config.json"
+    return sorted(file for pattern in patterns for file in folder.glob(pattern))
+
+
+def program_files(folder: Path) -> tuple[Path, Path | None]:
+    """An ExecuTorch program, and its weights unless it holds them."""
+    if theirs := (manifest := read_manifest(folder)).get(THEIR_FILES):
+        return Path(theirs[0]), Path(theirs[1]) if theirs[1:] else None
+    return folder / PROGRAM, folder / WEIGHTS if WEIGHTS in manifest["files"] else None
 
 
 def weights_file(folder: Path) -> Path | None:
-    """None if the program holds its weights."""
-    return folder / WEIGHTS if WEIGHTS in read_manifest(folder)["files"] else None
+    return program_files(folder)[1]
 
 
 def files_key(folder: Path, store: Store) -> str:
     """A key for what the folder holds now, whatever its manifest says."""
-    return digest({file.relative_to(folder).as_posix(): store.file_hash(file) for file in model_files(folder)})
+    return digest({str(file).removeprefix(str(folder)): store.file_hash(file) for file in model_files(folder)})
 
 
 def read_manifest(folder: Path) -> dict[str, Any]:

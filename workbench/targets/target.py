@@ -19,6 +19,7 @@ from workbench.formats import Format, Int
 from workbench.model.architecture import HEAD, Architecture
 from workbench.model.checkpoint import Checkpoint
 from workbench.recipes.plan import Plan
+from workbench.recipes.recipe import Recipe, is_auto, with_fused_methods
 from workbench.targets.folder import read_manifest
 from workbench.targets.text_check import transformers_fault
 
@@ -153,23 +154,75 @@ class Target(ABC):
         """Than the convert stage does, so that it can be better with no fault."""
         return False
 
+    def reads_input_peaks(self, plan: Plan) -> bool:
+        """Whether `write` needs the largest input of each layer on calibration text."""
+        return False
+
     def layer_mb(self, plan: Plan, layer: str, weights: Format | None = None) -> float:
         """The least that one layer's weights take in the files, in the plan's format or in another."""
         weights, (rows, columns) = weights or plan.schemes[layer].weights, plan.shapes[layer]
         return (weights.stored_bits(rows, columns) / 8 if weights else self.float_bytes * rows * columns) / 1e6
 
-    def mixable(self, inputs: int) -> list[Format]:
-        """The formats that `max_mb` can give a layer of so many inputs."""
+    def formats_of_auto(self, architecture: Architecture) -> dict[str, Any] | None:
+        """The fields that `auto` has for this target, if XNNPACK's will not do."""
+        return None
+
+    def fit(self, recipe: Recipe, architecture: Architecture) -> Recipe:
+        """What a recipe that names this target stands for."""
+        formats = is_auto(recipe) and self.formats_of_auto(architecture)
+        return with_fused_methods(recipe).replace(**formats) if formats else recipe
+
+    def choices(self, plan: Plan, layer: str) -> list[Format]:
+        """The formats that `max_mb` can give a layer."""
         return []
 
-    def planned_mb(self, plan: Plan) -> float:
+    def stored_with(self, plan: Plan, layer: str) -> str:
+        """The same name for all the layers that must have one format."""
+        return layer
+
+    def split_refusal(self, plan: Plan) -> str | None:
+        first: dict[str, str] = {}
+        for layer, scheme in plan.schemes.items():
+            if scheme != plan.schemes[other := first.setdefault(self.stored_with(plan, layer), layer)]:
+                return f"In {self.title}, {other} and {layer} must have one format. Give both the same."
+        return None
+
+    def planned_mb(self, plan: Plan, checkpoint: Checkpoint, store: Store) -> float:
         """The size that `max_mb` keeps to."""
         return self.size(plan).most
 
+    def is_packed(self, plan: Plan, layer: str) -> bool:
+        """Whether it is stored as codes. A quantized layer that is not is stored rounded, and widened again."""
+        return bool(plan.schemes[layer].weights)
+
+    def matrices_mb(self, plan: Plan, checkpoint: Checkpoint) -> float:
+        """With those in float at the source's precision."""
+        in_float = (layer for layer in _stored(plan) if not self.is_packed(plan, layer))
+        wider = checkpoint.float_bits / 8 - self.float_bytes
+        return Target.size(self, plan).least + wider * sum(math.prod(plan.shapes[each]) for each in in_float) / 1e6
+
     def size(self, plan: Plan) -> Size:
         """Only an export tells the size exactly, since a compiler adds its own code and padding."""
-        stored = (layer for layer in plan.shapes if not (layer == HEAD and plan.shares_head))
-        return Size(sum(self.layer_mb(plan, layer) for layer in stored), math.inf)
+        return Size(sum(self.layer_mb(plan, layer) for layer in _stored(plan)), math.inf)
+
+
+def _stored(plan: Plan) -> list[str]:
+    return [layer for layer in plan.shapes if not (layer == HEAD and plan.shares_head)]
+
+
+def needs_an_online_step(plan: Plan, target: Target) -> str | None:
+    """The refusal of a runtime that runs the source's own graph, with nothing added."""
+    if plan.static or plan.recipe.kv_cache:
+        return f"{target.title} has no static activations, and chooses its own KV cache. Leave those out."
+    if plan.hadamards or plan.has_bridge:
+        fused = "('R2',)" if plan.tied else "('R1', 'R2')"
+        return (
+            f"{target.title} runs no online rotations. Give auto the target {target.name}, "
+            f"or use only fused rotations: use={fused}."
+        )
+    if plan.adapters:
+        return f"{target.title} has no place for adapters beside the weights. Set `merge=True`."
+    return None
 
 
 def is_symmetric(weights: Format | None, *bits: int) -> bool:

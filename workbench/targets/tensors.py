@@ -7,10 +7,18 @@ import torch
 from torch import Tensor
 
 from workbench.model.architecture import HEAD
+from workbench.model.checkpoint import Checkpoint
 from workbench.model.configs import parse_config
 from workbench.model.skeleton import model_class
 from workbench.recipes.plan import Plan
 from workbench.stages.quantized import PreparedLayers
+
+
+def source_type(checkpoint: Checkpoint) -> torch.dtype:
+    """That of the source's weights."""
+    config = parse_config(checkpoint.settings)
+    is_half = (config.get_text_config().dtype or config.dtype) == torch.float16
+    return torch.float32 if checkpoint.float_bits == 32 else torch.float16 if is_half else torch.bfloat16
 
 
 def stays_tied(plan: Plan) -> bool:
@@ -51,12 +59,15 @@ def float_matrix(layers: PreparedLayers, members: list[str], dtype: torch.dtype)
     return (weight.mT if is_transposed else weight).to(dtype).contiguous()
 
 
-def other_tensors(layers: PreparedLayers, part: str, dtype: torch.dtype) -> dict[str, Tensor]:
+def other_tensors(layers: PreparedLayers, part: str, dtype: torch.dtype, with_towers: bool = True) -> dict[str, Tensor]:
     """A block's other tensors. The head's file takes all that are in no block, a model's other towers too."""
     checkpoint, architecture = layers.checkpoint, layers.architecture
     ours = {architecture.locate(f"{layer}.weight").name for layer in architecture.matrices()}
     prefixes = {block: f"{architecture.path(block)}." for block in architecture.blocks}
-    names = (name for name in checkpoint.shapes if name not in ours)
+    of_text = architecture.floats.keys() | {
+        architecture.locate(f"{each}.bias").name for each in architecture.matrices()
+    }
+    names = (name for name in checkpoint.shapes if name not in ours and (with_towers or name in of_text))
     here = (name for name in names if next((b for b, each in prefixes.items() if name.startswith(each)), HEAD) == part)
     tensors = {name: checkpoint.stored(name).clone(memory_format=torch.contiguous_format) for name in here}
     changed = _in_new_basis(layers, part) if layers.has_new_basis else {}

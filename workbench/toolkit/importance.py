@@ -36,6 +36,8 @@ class Watched(Relayed):
             for name, (outputs, _) in shapes.items()
             if with_covariances and name not in (EMBEDDING, HEAD) and not self.architecture.is_expert(name)
         }
+        width = shapes[HEAD][1]
+        self.head_inputs = torch.zeros(width, width, device=self.device) if self.architecture.tied else None
         self.tokens, self.window = tokens.to(self.device), 0
 
     def linear(self, name: str) -> nn.Module:
@@ -47,6 +49,8 @@ class Watched(Relayed):
     def _watch(self, layer: nn.Module, name: str) -> nn.Module:
         def hook(_layer: nn.Module, inputs: tuple[Tensor], output: Tensor) -> None:
             output.requires_grad_().register_hook(partial(self._record, name, routed_tokens()))
+            if name == HEAD and self.head_inputs is not None:
+                output.register_hook(partial(self._record_head, inputs[0].detach()))
             self.observe(name, inputs[0], output)
 
         layer.register_forward_hook(hook)
@@ -67,6 +71,11 @@ class Watched(Relayed):
             tempered = gradient[0] * squared_norms.clamp(min=1e-30).pow(-0.25)[:, None]
             runs = tempered.unflatten(1, total.shape[:2]).transpose(0, 1)
             total.baddbmm_(runs.mT, runs)
+
+    def _record_head(self, x: Tensor, _gradient: Tensor) -> None:
+        """Runs just after `_record`."""
+        assert self.head_inputs is not None
+        self.head_inputs.addmm_(x[0].T * self.by_token[HEAD][self.window], x[0])
 
 
 def covariance_shape(outputs: int) -> tuple[int, int, int]:
@@ -95,6 +104,7 @@ def backpropagate(watched: Watched, checkpointing: bool, description: str) -> di
     """ "<layer>.tokens" [N, T] is each token's |g|^2, and "<layer>.channels" [out] is each output's share of it.
 
     "<layer>.covariances" [runs, size, size], if they are watched, are those of g within each run of outputs.
+    A tied table has a "<embedding>.hessian" [D, D], of what an error in a row costs in both of its uses.
     """
     network = (watched if checkpointing else Kept(watched)).network
     head, generator, gradient = network.head(), torch.Generator().manual_seed(0), None
@@ -108,4 +118,6 @@ def backpropagate(watched: Watched, checkpointing: bool, description: str) -> di
             logits.backward(gradient)
     found = {f"{name}.tokens": rows for name, rows in watched.by_token.items()}
     found |= {f"{name}.covariances": each for name, each in watched.covariances.items()}
+    if watched.head_inputs is not None:
+        found[f"{EMBEDDING}.hessian"] = watched.head_inputs + watched.by_channel[EMBEDDING].diag()
     return found | {f"{name}.channels": (sums / sums.sum()).nan_to_num() for name, sums in watched.by_channel.items()}

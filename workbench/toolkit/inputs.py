@@ -56,6 +56,11 @@ def distrust(hessian: Tensor, drifts: Iterable[Tensor | None], tokens: int, is_e
             drift.mul_(min(1, tokens / len(diagonal)))
 
 
+def sampled(tokens: Tensor, most: int) -> slice:
+    """Evenly spaced windows."""
+    return slice(None, None, -(-len(tokens) // most))
+
+
 def float_inputs(
     source: FloatLayers, tokens: Tensor, description: str
 ) -> Iterator[tuple[list[str], list[Tensor], Routed | None]]:

@@ -39,5 +39,5 @@ def check_text(model: Quantized, runtime: Runtime, can_run: bool) -> Row:
     try:
         written = store.json("generations", digest(key, runtime.key, version_of(".checks.parity.text")), write)
     except NativeError as error:
-        written = {"runner_fault": f"ExecuTorch's runner fails on it. {error}"}
+        written = {"runner_fault": f"The stock runner fails on it. {error}"}
     return found | written | {"tokenizer_fault": None}

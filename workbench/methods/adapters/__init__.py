@@ -46,6 +46,7 @@ class QLoRA(Adapter, Training):
     batch: int = Field(default=1, ge=1)
     qat_steps: int = Field(default=0, ge=0)
     qat_learning_rate: float | None = Field(default=None, gt=0, allow_inf_nan=False)
+    qat_scales: bool = False
     data: Location | None = None
     column: str | None = None
     bits: Literal[8, 32] = 8
@@ -53,6 +54,14 @@ class QLoRA(Adapter, Training):
     @property
     def is_int8(self) -> bool:
         return self.bits == 8
+
+    @property
+    def trains_here(self) -> bool:
+        return True
+
+    @property
+    def starts_fitted(self) -> bool:
+        return not (self.data or self.merge or self.qat_steps)
 
     @property
     def fine_tunes(self) -> bool:
@@ -77,11 +86,18 @@ class QLoRA(Adapter, Training):
             raise UserError("QLoRA has no steps to take. Set `steps` or `qat_steps`, or leave out `adapter`.")
         if self.qat_steps and not any(map(plan.own_codes, plan.architecture.blocks)):
             raise UserError("There are no quantized blocks for QAT to train. Set `weights`, or a `preset`.")
+        if self.qat_scales and not self.qat_steps:
+            raise UserError("`qat_scales` trains the scales during QAT. Set `qat_steps` too.")
         if not (plan.is_quantized or self.data):
             raise UserError("Nothing is quantized, so training has no error to reduce. Set `weights`, or a `preset`.")
 
     def notes(self, plan: Plan) -> list[str]:
-        return ["The experts have no adapters."] if self.steps and plan.architecture.banks else []
+        notes = {
+            "The experts have no adapters.": self.steps and plan.architecture.banks,
+            "The adapters were fitted to the rounding errors, and training started from there.": plan.fitted_ranks,
+            "The adapters were trained inside the rounding, so merging them lost nothing.": plan.merges_exactly,
+        }
+        return [note for note, applies in notes.items() if applies]
 
     def ranks(self, plan: Plan) -> dict[str, int]:
         layers = (layer for layer in plan.shapes if layer not in (EMBEDDING, HEAD) and self.steps)
@@ -163,7 +179,12 @@ class QLoRA(Adapter, Training):
 
             return load_tensors(trained.get(), "cpu")
 
-        trained = work.step(key := self._key(work, backbone.key), train, is_training=True, is_parallel=True)
+        trained = work.step(
+            key := self._key(work, digest(backbone.key, work.draft.merges_exactly)),
+            train,
+            is_training=True,
+            is_parallel=True,
+        )
         return Step(key, get, trained.history)
 
 

@@ -1,16 +1,20 @@
-"""Training on a quantized backbone: its own weights (QAT), and adapters beside it (Dettmers et al., 2023)."""
+"""Training on a quantized backbone: its own weights (QAT), and adapters beside it (Dettmers et al., 2023).
 
-from collections.abc import Callable
+Adapters that will be merged can be trained inside the rounding, as in LR-QAT (Bondarenko et al., 2024).
+"""
+
+from collections.abc import Callable, Mapping
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from workbench.base.values import Row
-from workbench.formats.codes import Codes
+from workbench.formats.codes import Codes, grouped
 from workbench.methods.adapters import QLoRA
 from workbench.model.architecture import EMBEDDING, HEAD
 from workbench.recipes.plan import Plan
-from workbench.stages.layers import FloatLayers, Linear
+from workbench.stages.layers import FloatLayers, Linear, straight_through
 from workbench.stages.quantized import FakeQuantizedLinear, PreparedLayers
 from workbench.toolkit.backprop import Kept
 from workbench.toolkit.training import Run
@@ -19,6 +23,7 @@ from workbench.toolkit.training import Run
 # and otherwise the layer's.
 _RATE_OF_A, _RATE_OF_B, _QAT_RATE = 0.025, 0.008, 0.001
 _AFTER_CALIBRATION = 0.3  # of those rates. Little error is left to undo, and the noise of a full step would hide it.
+_RATE_OF_SCALES = 3e-4  # of each scale
 _OFF_THE_EDGE = 0.9
 
 
@@ -37,8 +42,68 @@ class _Latent(_Frozen):
     def quantized_linear(self, name: str) -> nn.Module:
         if name not in self.weights:
             return super().quantized_linear(name)
-        activations = self.plan.schemes[name].activations
-        return FakeQuantizedLinear(self.codes(name), self.bias(name), activations, self.weights[name])
+        given = self.codes(name), self.bias(name), self.plan.schemes[name].activations, self.weights[name]
+        logs = self.weights.get(f"{name}.scales")
+        return FakeQuantizedLinear(*given) if logs is None else _Rescaled(logs, *given)
+
+
+class _Rescaled(FakeQuantizedLinear):
+    """Each scale is multiplied by the exponential of one of `logs`."""
+
+    def __init__(self, logs: Tensor, codes: Codes, *others: Any) -> None:
+        super().__init__(codes, *others)
+        self.logs, self.codes = logs, codes
+
+    def effective_weight(self) -> Tensor:
+        wanted = self.logs.exp()
+        factors = straight_through(wanted, self.codes.rescaled(wanted.detach()).scales / self.codes.scales)
+        return (grouped(super().effective_weight(), self.format) * factors[..., None]).flatten(1)
+
+
+class _RoundedTogether(FakeQuantizedLinear):
+    """The weight plus BA, rounded. The gradients reach A and B as if they stood beside it, which is less work."""
+
+    def __init__(self, first: Tensor, second: Tensor, *others: Any) -> None:
+        super().__init__(*others)
+        self.first, self.second = first, second
+
+    @torch.no_grad()
+    def effective_weight(self) -> Tensor:
+        return self.snap(torch.addmm(self.weight, self.second, self.first))
+
+    def forward(self, x: Tensor) -> Tensor:
+        y = super().forward(x)
+        return straight_through(x.detach() @ self.first.T @ self.second.T, y) if torch.is_grad_enabled() else y
+
+
+class _Merging(_Frozen):
+    def linear(self, name: str) -> nn.Module:
+        weights, activations = self.plan.schemes[name]
+        if not (weights and f"{name}.A" in self.adapters):
+            return super().linear(name)
+        first, second = (self.adapters[f"{name}.{factor}"] for factor in "AB")
+        assert isinstance(first, Tensor) and isinstance(second, Tensor)
+        codes = self.codes(name)
+        return _RoundedTogether(
+            first, second, codes, self.bias(name), activations, _in_its_cell(codes, self.weight(name))
+        )
+
+
+def _in_its_cell(codes: Codes, weight: Tensor) -> Tensor:
+    """Each weight as near to its float value as it can be, and still round to its code."""
+    rounded = codes.dequantize()
+    nearer = torch.lerp(rounded, weight, _OFF_THE_EDGE)
+    return torch.where(codes.snapped(nearer).dequantize() == rounded, nearer, rounded)
+
+
+def merged_codes(
+    source: FloatLayers, codes: Callable[[str], Codes], adapters: Mapping[str, Tensor], layer: str
+) -> Codes:
+    """The very codes that training ran on."""
+    if f"{layer}.A" not in adapters:
+        return codes(layer)
+    first, second = (adapters[f"{layer}.{factor}"].to(source.device) for factor in "AB")
+    return codes(layer).snapped(torch.addmm(_in_its_cell(codes(layer), source.weight(layer)), second, first))
 
 
 def _typical(weight: Tensor) -> float:
@@ -53,23 +118,26 @@ def _train(run: Run, parameters: dict[str, Tensor], rates: dict[str, float], lay
 def train_backbone(
     source: FloatLayers, plan: Plan, codes: Callable[[str], Codes], options: QLoRA, run: Run
 ) -> tuple[Callable[[str], Codes], Row]:
-    """New codes on the same scales. Each weight starts in its code's cell, as near to its float value as it can."""
-    weights = {}
+    """New codes, and with `qat_scales`, new scales where the format lets them move by a little."""
+    weights, rates = {}, {}
     for layer, scheme in plan.schemes.items():
         if scheme.weights and layer not in (EMBEDDING, HEAD):
-            start = codes(layer)
-            rounded = start.dequantize()
-            nearer = torch.lerp(rounded, source.weight(layer), _OFF_THE_EDGE)
-            weights[layer] = torch.where(start.snapped(nearer).dequantize() == rounded, nearer, rounded)
-    rates = {layer: options.qat_learning_rate or _QAT_RATE * _typical(weight) for layer, weight in weights.items()}
-    history = _train(run, weights, rates, _Latent(source, plan, codes, weights))
-    return lambda layer: codes(layer).snapped(weights[layer]) if layer in weights else codes(layer), history
+            weights[layer] = _in_its_cell(start := codes(layer), source.weight(layer))
+            rates[layer] = options.qat_learning_rate or _QAT_RATE * _typical(weights[layer])
+            if options.qat_scales and start.has_free_scales:
+                weights[f"{layer}.scales"], rates[f"{layer}.scales"] = torch.zeros_like(start.scales), _RATE_OF_SCALES
+
+    def trained(layer: str) -> Codes:
+        found = codes(layer).snapped(weights[layer]) if layer in weights else codes(layer)
+        return found if (logs := weights.get(f"{layer}.scales")) is None else found.rescaled(logs.exp())
+
+    return trained, _train(run, weights, rates, _Latent(source, plan, codes, weights))
 
 
 def train_adapters(
     source: FloatLayers, plan: Plan, codes: Callable[[str], Codes], options: QLoRA, run: Run
 ) -> tuple[dict[str, Tensor], Row]:
-    """B starts at zero, so the model starts as the backbone alone."""
+    """Unless the rounding has fitted them, B starts at zero, and so the model starts as the backbone alone."""
     generator, rates = torch.Generator().manual_seed(options.seed), {}
     adapters: dict[str, Tensor] = {}
     share = _AFTER_CALIBRATION if plan.recipe.rounding.compensates and not options.data else 1
@@ -77,6 +145,9 @@ def train_adapters(
         rows, columns = plan.shapes[layer]
         first = torch.randn(rank, columns, generator=generator) / columns**0.5
         adapters |= {f"{layer}.A": first.to(source.device), f"{layer}.B": torch.zeros(rows, rank, device=source.device)}
+        if layer in plan.fitted_ranks:
+            adapters |= {f"{layer}.{factor}": codes(layer).nested[factor].clone() for factor in "AB"}
         rates[f"{layer}.A"] = options.learning_rate or share * _RATE_OF_A / columns**0.5
         rates[f"{layer}.B"] = options.learning_rate or share * _RATE_OF_B * _typical(source.weight(layer))
-    return adapters, _train(run, adapters, rates, _Frozen(source, plan, codes, adapters))
+    kind = _Merging if plan.merges_exactly else _Frozen
+    return adapters, _train(run, adapters, rates, kind(source, plan, codes, adapters))

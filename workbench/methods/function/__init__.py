@@ -12,7 +12,7 @@ from workbench.base import plugins
 from workbench.base.errors import UserError, first_line
 from workbench.base.snapshots import SNAPSHOTS, take_snapshot
 from workbench.base.values import Seed
-from workbench.formats import NF4
+from workbench.formats import NF4, Blocks
 from workbench.recipes.method import Rounding
 
 if TYPE_CHECKING:
@@ -63,8 +63,11 @@ class Function(Rounding):
         return "hessian" in self.asks_for
 
     def check(self, plan: Plan) -> None:
-        if any(isinstance(weights, NF4) for weights, _ in plan.schemes.values()):
-            raise UserError("NF4 quantizes its scales again, so a function cannot choose them. Use a wb.Codebook.")
+        for weights in (weights for weights, _ in plan.schemes.values() if isinstance(weights, NF4 | Blocks)):
+            raise UserError(
+                f"The scales of {str(weights).upper()} have rules of their own, so a function cannot choose them. "
+                "Use a wb.Codebook."
+            )
 
     def fill(self, work: Workspace, basis: Step[FloatLayers], jobs: list[StoredCodes], description: str) -> None:
         from workbench.methods.function.calling import round_with

@@ -62,5 +62,6 @@ class GPTQ(Rounding):
         from workbench.methods.gptq.calibration import calibrate
 
         options = [each for job in jobs if isinstance(each := job.plan.recipe.rounding, GPTQ) and each.loss_aware]
-        importance = work.importance(basis, any(each.two_sided for each in options)) if options else None
+        with_covariances = any(each.two_sided for each in options) or any(job.plan.fitted_ranks for job in jobs)
+        importance = work.importance(basis, with_covariances) if options or with_covariances else None
         calibrate(basis.get(), jobs, work.tokens(), importance, description)

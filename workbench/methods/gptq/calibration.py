@@ -1,6 +1,6 @@
 """Carry calibration text through the float model and the quantized ones side by side, rounding layers on the way."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial, reduce
 from itertools import groupby
 
@@ -11,10 +11,12 @@ from workbench.base.progress import track
 from workbench.formats import NF4, Format
 from workbench.formats.codes import Codes, round_activations
 from workbench.methods.gptq import GPTQ
+from workbench.methods.gptq.low_rank import with_adapter
 from workbench.methods.gptq.solver import Solver
-from workbench.methods.nearest import round_part
+from workbench.methods.nearest import round_part, shared_peak
 from workbench.model.architecture import EMBEDDING, HEAD
 from workbench.model.walk import Walk
+from workbench.recipes.plan import Plan
 from workbench.stages.layers import FloatLayers, Linear
 from workbench.stages.quantized import CacheRounded, PreparedLayers
 from workbench.stages.speed import gpu_products, linear
@@ -22,6 +24,7 @@ from workbench.stages.storage import StoredCodes
 from workbench.toolkit.inputs import distrust, gram, token_factors
 
 Finished = Callable[[str], Codes] | None  # the codes of a part that an interrupted run had already rounded
+_TABLE_DAMPING = 0.1  # of the usual. The lookup already damps it.
 _NARROWING = 2  # inputs for each output, from which errors are cheaper to gather at the outputs
 
 
@@ -38,14 +41,34 @@ def calibrate(
     for job in jobs:
         options = job.plan.recipe.rounding
         assert isinstance(options, GPTQ)
-        job.save(EMBEDDING, partial(round_part, source, job.plan, EMBEDDING))
+        job.save(EMBEDDING, partial(_round_table, source, job.plan, importance, tokens.numel()))
         prepared = PreparedLayers(source, job.plan, job)
-        streams.append(QuantizedStream(source, prepared, tokens, options, importance if options.loss_aware else None))
+        streams.append(QuantizedStream(source, prepared, tokens, options, importance))
     walk = Calibration(source, streams, tokens)
     for part in track(source.architecture.parts[1:], description, "block"):
         results = walk.head() if part == HEAD else walk.block([job if job.has(part) else None for job in jobs])
         for job, codes in zip(jobs, results, strict=True):
             job.save(part, codes.copy)
+
+
+def table_solver(
+    plan: Plan, importance: Mapping[str, Tensor] | None, tokens: int, formats: Iterable[Format] = ()
+) -> Solver | None:
+    """A table that is the head too has inputs to calibrate on, which only the backward pass sees in time."""
+    options = plan.recipe.rounding
+    if not (importance and plan.shares_head and isinstance(options, GPTQ) and options.loss_aware):
+        return None
+    distrust(hessian := importance[f"{EMBEDDING}.hessian"].clone(), (), tokens, is_expert=False)
+    return Solver(hessian, None, options.replace(damping=options.damping * _TABLE_DAMPING), formats)
+
+
+def _round_table(
+    source: FloatLayers, plan: Plan, importance: Mapping[str, Tensor] | None, tokens: int
+) -> dict[str, Codes]:
+    format = plan.schemes[EMBEDDING].weights
+    if format and (solver := table_solver(plan, importance, tokens, [format])):
+        return {EMBEDDING: solver.quantize(source.weight(EMBEDDING), format)}
+    return round_part(source, plan, EMBEDDING)
 
 
 class _Unrounded(CacheRounded):
@@ -81,6 +104,8 @@ class QuantizedStream:
         codes = {layer: finished(layer) for layer in pending} if finished else self.round(pending, exact)
         for layer in layers:
             weight = codes[layer].dequantize() if layer in codes else self.source.weight(layer)
+            if layer in codes and "A" in (start := codes[layer].nested):
+                weight.addmm_(start["B"], start["A"])
             self.walk.replace(layer, Linear(weight, self.source.bias(layer), self.plan.schemes[layer].activations))
         return codes
 
@@ -100,13 +125,18 @@ class QuantizedStream:
             assert format is not None
             members = list(alike)
             runs = [each for each in map(self._covariances, members) if each is not None]
+            covariances, peak = torch.cat(runs) if runs else None, shared_peak(self.source, self.plan, members[0])
             weights = {layer: self.source.weight(layer) for layer in members}
             sizes = {layer: len(weight) for layer, weight in weights.items()}
             stacked = torch.cat([*weights.values()]) if len(weights) > 1 else weights.popitem()[1]
             del weights
-            together, start = solver.quantize(stacked, format, output_drift, torch.cat(runs) if runs else None), 0
+            together, start = solver.quantize(stacked, format, output_drift, covariances, peak), 0
             for layer, size in sizes.items():
                 codes[layer] = together.rows(start, start := start + size) if len(sizes) > 1 else together
+        for layer in self.plan.fitted_ranks.keys() & codes.keys():
+            assert self.importance
+            wanted, rank = solver.refit(self.source.weight(layer), output_drift), self.plan.fitted_ranks[layer]
+            codes[layer] = with_adapter(codes[layer], wanted, solver, self.importance[f"{layer}.covariances"], rank)
         return codes
 
     def _kind(self, layer: str) -> tuple[Format | None, object]:
@@ -120,7 +150,7 @@ class QuantizedStream:
     def _factors(self, layers: list[str]) -> tuple[Tensor, ...] | None:
         """An expert's error counts for as much as the router lets its output count."""
         routed = self.walk.routed
-        if self.importance:
+        if self.importance and self.options.loss_aware:
             return token_factors(self.importance, layers, routed)
         return (routed.shares[None, :, None],) if routed else None
 

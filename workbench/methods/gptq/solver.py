@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from workbench.base.errors import UserError
-from workbench.formats import NF4, Format
+from workbench.formats import NF4, Blocks, Format, grids
 from workbench.formats.codes import (
     SCALE_STEPS,
     Codes,
@@ -20,7 +20,7 @@ from workbench.formats.codes import (
     range_scales,
     storable,
 )
-from workbench.formats.rounding import row_chunks
+from workbench.formats.rounding import choose_grid, least_error, row_chunks
 from workbench.methods.gptq import GPTQ
 from workbench.methods.gptq.two_sided import round_in_turns
 from workbench.stages.speed import gpu_products
@@ -28,6 +28,7 @@ from workbench.stages.speed import gpu_products
 _LAZY_COLUMNS, _WEIGHTS_AT_ONCE, _INVERTED_AT_ONCE = 64, 2**26, 64
 _SHRINK_FACTORS = (1.1, 1.06, 1.02, 0.98, 0.94, 0.9, 0.86, 0.82, 0.75, 0.67, 0.58, 0.5)
 _TRIALS, _TRIED_GROUPS = 12, (8, 16, 32, 64)  # these nest, and larger ones gain little
+_ROWS_IN_CACHE = 4096  # of a table whose scales are tried out on a CPU
 
 
 class Solver:
@@ -75,22 +76,34 @@ class Solver:
         return replace(codes, values=Codes.from_levels(codes.format, levels, *codes.grid).values)
 
     def quantize(
-        self, weight: Tensor, format: Format, output_drift: Tensor | None = None, covariances: Tensor | None = None
+        self,
+        weight: Tensor,
+        format: Format,
+        output_drift: Tensor | None = None,
+        covariances: Tensor | None = None,
+        peak: Tensor | None = None,
     ) -> Codes:
         """`output_drift` is E'X, for any error E of the outputs that `drift` does not account for.
 
-        With the `covariances` of the gradients at the outputs, the rounding is two-sided.
+        With the `covariances` of the gradients at the outputs, the rounding is two-sided. `peak` sets a layer scale.
         """
+        if isinstance(format, Blocks) and format.has_layer_scale and peak is None:
+            peak = weight.abs().amax()
+        choose = partial(self._choose_codes, format=format, peak=peak)
         if isinstance(format, NF4):  # its rows share their scales' scales
-            return self._choose_codes(self._refit(weight, output_drift), format)
+            return choose(self.refit(weight, output_drift))
         if covariances is not None:
-            in_turn = partial(self._choose_codes, format=format)
-            return round_in_turns(self._refit(weight, output_drift), covariances, in_turn)
-        chunks = weight.split(size := max(1, _WEIGHTS_AT_ONCE // weight.shape[1]))
+            return round_in_turns(self.refit(weight, output_drift), covariances, choose)
+        size = max(1, _WEIGHTS_AT_ONCE // weight.shape[1])
+        chunks = weight.split(size := min(size, _ROWS_IN_CACHE) if format in self.tried and weight.is_cpu else size)
         drifts = [None] * len(chunks) if output_drift is None else output_drift.split(size)
-        return Codes.concatenate([self._choose_codes(each, format) for each in map(self._refit, chunks, drifts)])
+        return Codes.concatenate([choose(each) for each in map(self.refit, chunks, drifts)])
 
-    def _refit(self, weight: Tensor, missed: Tensor | None) -> Tensor:
+    def whitened(self, error: Tensor) -> Tensor:
+        """Of weights [out, in], in a basis of the inputs in which each entry costs its square."""
+        return torch.linalg.solve_triangular(self.upper, error[:, self.order], upper=True, left=False)
+
+    def refit(self, weight: Tensor, missed: Tensor | None) -> Tensor:
         """Part of the way to the least-squares map from the quantized inputs to the float outputs."""
         if self.drift is not None:
             missed = weight @ self.drift if missed is None else torch.addmm(missed, weight, self.drift)
@@ -99,19 +112,21 @@ class Solver:
         step = missed[:, self.order] @ self.upper.T @ self.upper
         return weight + self.options.refit * step[:, self.restore]
 
-    def _choose_codes(self, weight: Tensor, format: Format) -> Codes:
+    def _choose_codes(self, weight: Tensor, format: Format, peak: Tensor | None) -> Codes:
         if size := self.tried.get(format):
-            return self._round_with_trials(weight, format, size)
-        if self.options.scale_search:
-            # An error in column i costs 1 / U[i, i]^2 once the later columns have made up for it. That lets the
-            # largest inputs be clipped, which costs a fifth more KL unless later layers are refitted.
-            costs = self.upper.diagonal()[self.restore] ** -2 if self.options.refit else self.energies
+            return self._round_with_trials(weight, format, size, peak)
+        # An error in column i costs 1 / U[i, i]^2 once the later columns have made up for it. That lets the
+        # largest inputs be clipped, which costs a fifth more KL unless later layers are refitted.
+        costs, units = self.upper.diagonal()[self.restore] ** -2 if self.options.refit else self.energies, None
+        if isinstance(format, Blocks):
+            scales, zeros, units = choose_grid(weight, format, costs if self.options.scale_search else None, peak)
+        elif self.options.scale_search:
             scales, zeros = _search_scales(weight, format, costs)
         else:
             scales, zeros = range_scales(grouped(weight, format), format)
         scales, nested = nest(scales, format) if isinstance(format, NF4) else (scales, {})
         levels = grouped(self._round(weight, format, scales, zeros), format)
-        return replace(Codes.from_levels(format, levels, scales, zeros), nested=nested)
+        return replace(Codes.from_levels(format, levels, scales, zeros, units), nested=nested)
 
     def _round(self, weight: Tensor, format: Format, scales: Tensor, zeros: Tensor | None) -> Tensor:
         columns = weight.T[self.order]  # [in, out], so that each step reads one contiguous row
@@ -126,27 +141,29 @@ class Solver:
             columns[stop:].addmm_(spread[:, _LAZY_COLUMNS:].T, errors, alpha=-1)
         return levels[self.restore].T
 
-    def _round_with_trials(self, weight: Tensor, format: Format, size: int) -> Codes:
+    def _round_with_trials(self, weight: Tensor, format: Format, size: int, peak: Tensor | None) -> Codes:
         """Round each group on several scales at once, and go on from the one that did best in each row."""
         columns, rows = weight.T[self.order], torch.arange(len(weight), device=weight.device)
-        factors = torch.linspace(*_tried_factors(format), _TRIALS, device=weight.device)[:, None, None, None]
-        levels, grids = torch.empty_like(columns), []
-        for start in range(0, len(columns), size):
+        units = grids.choose_units(grouped(weight, format), format, peak) if isinstance(format, Blocks) else None
+        in_order = grids.by_group(units, len(columns) // size)
+        in_order = None if in_order is None else in_order[:, self.order[::size] // size]
+        levels, chosen = torch.empty_like(columns), []
+        for index, start in enumerate(range(0, len(columns), size)):
             run = slice(start, stop := start + size)
             pivots = self.upper.diagonal()[run]
             spread = self.upper[run, start:] / pivots[:, None]
-            widest, zeros = range_scales(columns[run].T[:, None], format)
-            grid = [storable(factors * widest, format).flatten()]  # [trials * out]
-            grid += [] if zeros is None else [zeros.flatten().repeat(_TRIALS)]
-            given = columns[run].repeat(1, _TRIALS), spread[:, :size], *(each.expand(size, -1) for each in grid)
+            own_units = None if in_order is None else in_order[:, index, None]
+            scales, zeros = _candidates(columns[run].T[:, None], format, own_units)
+            grid = [each.expand_as(scales).flatten() for each in (scales, zeros) if each is not None]  # [trials * out]
+            given = columns[run].repeat(1, len(scales)), spread[:, :size], *(each.expand(size, -1) for each in grid)
             tried, errors = _round_run(format, *given)
-            best = (pivots**-2 @ errors.square()).view(_TRIALS, -1).min(0).indices * len(rows) + rows
+            best = (pivots**-2 @ errors.square()).view(len(scales), -1).min(0).indices * len(rows) + rows
             levels[run] = tried[:, best]
-            grids.append(torch.stack([each[best] for each in grid]))
+            chosen.append(torch.stack([each[best] for each in grid]))
             columns[stop:].addmm_(spread[:, size:].T, errors[:, best], alpha=-1)
-        chosen = torch.stack(grids, -1)[..., self.restore[::size] // size, None]  # [1 or 2, out, groups, 1]
-        zeros = None if zeros is None else chosen[1]
-        return Codes.from_levels(format, grouped(levels[self.restore].T, format), chosen[0], zeros)
+        scales, *others = torch.stack(chosen, -1)[..., self.restore[::size] // size, None]  # each [out, groups, 1]
+        by_group = grouped(levels[self.restore].T, format)
+        return Codes.from_levels(format, by_group, scales, next(iter(others), None), units)
 
 
 def _can_try(format: Format) -> bool:
@@ -154,9 +171,13 @@ def _can_try(format: Format) -> bool:
     return format.group in _TRIED_GROUPS and not (isinstance(format, NF4) or is_two_level(format))
 
 
-def _tried_factors(format: Format) -> tuple[float, float]:
-    """Of the scale that spans a group. The fewer the levels, the more it pays to clip."""
-    return max(0.4, 1 - 2.6 / 2**format.bits), 1.07
+def _candidates(groups: Tensor, format: Format, units: Tensor | None) -> grids.Grid:
+    if isinstance(format, Blocks):
+        return grids.candidate_grids(groups, format, units)
+    narrowest = max(0.4, 1 - 2.6 / 2**format.bits)  # the fewer the levels, the more it pays to clip
+    factors = torch.linspace(narrowest, 1.07, _TRIALS, device=groups.device)[:, None, None, None]
+    widest, zeros = range_scales(groups, format)
+    return storable(factors * widest, format), zeros
 
 
 def _largest_first(energies: Tensor, groups: set[int]) -> Tensor:
@@ -196,25 +217,16 @@ def _invert(upper: Tensor) -> None:
 
 def _search_scales(weight: Tensor, format: Format, importance: Tensor) -> tuple[Tensor, Tensor | None]:
     """Per group, the scale with the least rounding error, weighted by each input's importance [in]."""
-    weights = grouped(importance[None] / importance.mean(), format)
     chosen, chosen_zeros = [], []
     for rows in row_chunks(weight):
         groups = grouped(rows, format)
         widest, zeros = range_scales(groups, format)
         candidates = storable(torch.stack([widest * factor for factor in _SHRINK_FACTORS]), format)
-        best = _least_error(candidates, groups, zeros, format, weights)
+        best, _ = least_error(groups, (candidates, zeros), format, importance)
         if is_two_level(format):  # the groups came from candidates with different units, and must share one
             unit = best.amax(1, keepdim=True) / SCALE_STEPS
             steps = torch.stack([(best / unit).floor().clamp(min=1), (best / unit).ceil()])
-            best = _least_error(steps * unit, groups, zeros, format, weights)
+            best, _ = least_error(groups, (steps * unit, zeros), format, importance)
         chosen.append(best)
         chosen_zeros += [] if zeros is None else [zeros]
     return torch.cat(chosen), torch.cat(chosen_zeros) if chosen_zeros else None
-
-
-def _least_error(candidates: Tensor, groups: Tensor, zeros: Tensor | None, format: Format, weights: Tensor) -> Tensor:
-    errors = []
-    for scales in candidates:
-        residual = centred(nearest_levels(groups, scales, zeros, format), zeros).mul_(scales).sub_(groups)
-        errors.append(residual.square_().mul_(weights).sum(-1, keepdim=True))
-    return candidates.gather(0, torch.stack(errors).min(0, keepdim=True).indices)[0]

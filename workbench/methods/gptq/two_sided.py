@@ -32,10 +32,15 @@ def round_in_turns(weight: Tensor, covariances: Tensor, quantize: Callable[[Tens
     return Codes.concatenate(pieces).select(rounded.argsort())
 
 
-def _inverse_factors(covariances: Tensor) -> Tensor:
-    """Upper triangular U, for which U'U is the inverse of each, once it is shrunk towards its diagonal."""
+def shrunk(covariances: Tensor) -> Tensor:
+    """Each run's, towards its diagonal."""
     variances = covariances.diagonal(dim1=1, dim2=2)
     mean = variances.mean(1, keepdim=True)
-    added = (_SHRINKAGE * variances + _DAMPING * mean + (mean == 0)).diag_embed()  # the loss may ignore a whole run
-    shrunk = ((1 - _SHRINKAGE) * covariances + added) / mean.where(mean > 0, 1)[..., None]
-    return torch.linalg.cholesky(torch.linalg.inv(shrunk), upper=True)
+    added = _SHRINKAGE * variances + _DAMPING * mean + (mean == 0)  # the loss may ignore a whole run
+    return (1 - _SHRINKAGE) * covariances + added.diag_embed()
+
+
+def _inverse_factors(covariances: Tensor) -> Tensor:
+    """Upper triangular U, for which U'U is the inverse of each, up to a factor."""
+    trusted = shrunk(covariances)
+    return torch.linalg.cholesky(torch.linalg.inv(trusted / trusted.amax((1, 2), keepdim=True)), upper=True)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from itertools import compress
 from typing import TYPE_CHECKING, Any
@@ -35,32 +36,43 @@ def choices(plan: Plan) -> dict[str, list[Format]]:
     fixed |= {layer for layer, format in {EMBEDDING: recipe.embedding, HEAD: recipe.head}.items() if format != "auto"}
     if plan.architecture.tied and fixed & {EMBEDDING, HEAD}:
         fixed |= {EMBEDDING, HEAD}
+    settled = {target.stored_with(plan, layer) for layer in fixed}
+    layers = (layer for layer in plan.shapes if plan.schemes[layer].weights)
+    offered = {each: target.choices(plan, each) for each in layers if target.stored_with(plan, each) not in settled}
+    return {layer: formats for layer, formats in offered.items() if formats}
+
+
+def _sets(plan: Plan) -> dict[tuple[str, ...], dict[Format, float]]:
+    """The layers that get one format, with each choice's megabytes over those that they take as they are."""
+    target, offered, members = mixed_for(plan), choices(plan), defaultdict(list)
+    for layer in offered:
+        members[target.stored_with(plan, EMBEDDING if layer == HEAD and plan.shares_head else layer)].append(layer)
+
+    def added_mb(layers: list[str], format: Format) -> float:
+        stored = (layer for layer in layers if not (layer == HEAD and plan.shares_head))
+        return sum(target.layer_mb(plan, layer, format) - target.layer_mb(plan, layer) for layer in stored)
+
     return {
-        layer: target.mixable(columns)
-        for layer, (_, columns) in plan.shapes.items()
-        if layer not in fixed and plan.schemes[layer].weights and target.mixable(columns)
+        tuple(layers): {
+            each: added_mb(layers, each) for each in offered[layers[0]] if all(each in offered[it] for it in layers)
+        }
+        for layers in members.values()
     }
 
 
-def _sizes(plan: Plan) -> dict[str, dict[Format, float]]:
-    """Each choice's megabytes, over those of the layer as it is. A shared head follows the embedding."""
-    target = mixed_for(plan)
-    return {
-        layer: {each: target.layer_mb(plan, layer, each) - target.layer_mb(plan, layer) for each in formats}
-        for layer, formats in choices(plan).items()
-        if not (layer == HEAD and plan.shares_head)
-    }
+def _planned_mb(work: Workspace) -> float:
+    return mixed_for(work.draft).planned_mb(work.draft, work.checkpoint, work.store)
 
 
-def check_budget(plan: Plan) -> None:
-    target = mixed_for(plan)
+def check_budget(work: Workspace) -> None:
+    target = mixed_for(plan := work.draft)
     if (budget := plan.recipe.max_mb) is None:
         return
     if refusal := target.refusal(plan) or (
         not choices(plan) and "No quantized layer is left that it has a choice for."
     ):
         raise UserError(f"`max_mb` mixes formats for {target.title}. {refusal}")
-    smallest = target.planned_mb(plan) + sum(min(sizes.values()) for sizes in _sizes(plan).values())
+    smallest = _planned_mb(work) + sum(min(sizes.values()) for sizes in _sets(plan).values())
     if smallest > budget:
         raise UserError(f"No mix fits in {budget:g} MB. Allow {np.ceil(smallest * 100) / 100:g} MB or more.")
 
@@ -96,32 +108,36 @@ def sensitivity(work: Workspace, basis: Step[FloatLayers]) -> Step[Sensitivities
 
 def mix(work: Workspace, measured: Step[Sensitivities]) -> Step[dict[str, Format]]:
     """The format of each layer that had a choice."""
-    plan = work.draft
-    room = plan.recipe.max_mb, mixed_for(plan).planned_mb(plan)
-    key = digest(measured.key, room, plan.describe(), plan.added_bits, version_of(".targets", "scipy"))
-    return Step(key, lambda: parse_formats(work.store.json("mixes", key, lambda: choose_formats(plan, measured.get()))))
+    plan, planned = work.draft, _planned_mb(work)
+    key = digest(measured.key, plan.recipe.max_mb, planned, plan.describe(), plan.added_bits)
+    key = digest(key, version_of(".targets", "scipy"))
+
+    def get() -> dict[str, Format]:
+        return parse_formats(work.store.json("mixes", key, lambda: choose_formats(plan, measured.get(), planned)))
+
+    return Step(key, get)
 
 
-def choose_formats(plan: Plan, sensitivity: Mapping[str, Mapping[str, float]]) -> dict[str, str]:
+def choose_formats(plan: Plan, sensitivity: Mapping[str, Mapping[str, float]], planned_mb: float) -> dict[str, str]:
+    """`planned_mb` is the size of the plan as it is."""
     assert plan.recipe.max_mb is not None
-    sizes = _sizes(plan)
-    options = [(layer, format) for layer, formats in sizes.items() for format in formats]
-    sharers = {EMBEDDING: [EMBEDDING, HEAD]} if plan.shares_head else {}
-    costs = np.array([sum(sensitivity[each][str(f)] for each in sharers.get(layer, [layer])) for layer, f in options])
-    members = np.array([[layer == each for each, _ in options] for layer in sizes], float)
+    sizes = _sets(plan)
+    options = [(layers, format) for layers, formats in sizes.items() for format in formats]
+    costs = np.array([sum(sensitivity[layer][str(format)] for layer in layers) for layers, format in options])
+    members = np.array([[layers is each for each, _ in options] for layers in sizes], float)
     # In bytes, so that the solver's tolerance is far less than one.
-    room = 1e6 * (plan.recipe.max_mb - mixed_for(plan).planned_mb(plan))
-    weights = np.array([1e6 * sizes[layer][format] for layer, format in options])
+    room = 1e6 * (plan.recipe.max_mb - planned_mb)
+    weights = np.array([1e6 * sizes[layers][format] for layers, format in options])
     (taken,) = stream(f"{__name__}:solve_knapsack", costs, members, weights, room)  # HiGHS prints to standard output
-    chosen = {layer: spell_in_full(format) for layer, format in compress(options, taken)}
-    return chosen | ({HEAD: chosen[EMBEDDING]} if plan.shares_head and EMBEDDING in chosen else {})
+    return {layer: spell_in_full(format) for layers, format in compress(options, taken) for layer in layers}
 
 
 def describe_choice(plan: Plan, sensitivity: Mapping[str, Mapping[str, float]]) -> list[dict[str, Any]]:
-    """A row for each layer that had a choice. Layers compare by their KL in one base format."""
+    """A row for each layer that had a choice. Layers compare by their KL in a base format."""
     rows, target = [], mixed_for(plan)
-    base = Int(4, 32) if Int(4, 32) in (offered := target.mixable(plan.architecture.width)) else offered[0]
     for layer, costs in sensitivity.items():
+        offered = target.choices(plan, layer)
+        base = next((each for each in (Int(4, 32), plan.recipe.weights, *offered) if each in offered), None)
         if str(base) in costs:
             format = str(plan.schemes[layer].weights)
             at_base = {

@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from workbench.toolkit.workspace import History, Step, Workspace
 
 RotationName = Literal["R1", "R2", "R3", "R4"]
+_STEPS = 300
 _DENSE_BLOCK = 64  # of a transform that runs as a matrix product. Larger ones cost more, and gain little at int8.
 
 
@@ -87,11 +88,23 @@ class QuaRot(_Named):
 
 
 class SpinQuant(_Named, Training):
-    """QuaRot's rotations, with R1 and R2 learned against the quantized network's loss on `windows` of text."""
+    """QuaRot's rotations, with R1 and R2 learned against the quantized network's loss on `windows` of text.
+
+    Unless `steps` is given, that takes 300 steps, or none where GPTQ would leave nothing to gain.
+    """
 
     method: Literal["spinquant"] = "spinquant"
-    steps: int = Field(default=300, ge=0)
+    steps: int | None = Field(default=None, ge=0)
     windows: int = Field(default=8, ge=2)
+
+    def _steps(self, plan: Plan) -> int:
+        has_narrow_activations = Int(4) in (plan.recipe.activations, plan.recipe.kv_cache)
+        usual = _STEPS if has_narrow_activations or not plan.recipe.rounding.compensates else 0
+        return usual if self.steps is None else self.steps
+
+    def notes(self, plan: Plan) -> list[str]:
+        idle = "They are not learned, which gains nothing under GPTQ without 4-bit activations. Give `steps` to try."
+        return super().notes(plan) + [idle] * (self.steps is None and not self._steps(plan))
 
     def learns(self, plan: Plan) -> bool:
         """The rotations stay fixed if they turn nothing that is rounded by its range."""
@@ -99,7 +112,7 @@ class SpinQuant(_Named, Training):
         readers += [*plan.architecture.roles.values] * ("R2" in plan.rotations)
         formats = [each for layer in readers for each in plan.schemes.get(layer, ())]
         formats += [plan.token_cache] if "R2" in plan.rotations else []
-        return bool(self.steps) and any(isinstance(each, Int | Codebook) for each in formats)
+        return bool(self._steps(plan)) and any(isinstance(each, Int | Codebook) for each in formats)
 
     def trains_on(self, plan: Plan, texts: Texts) -> tuple[Windows, ...]:
         return texts.for_distillation(plan, self.windows) if self.learns(plan) else ()
@@ -120,7 +133,7 @@ class SpinQuant(_Named, Training):
         from workbench.toolkit.training import Objective
 
         objective = Objective.distillation(work.source(), work.tokens(validation), (), work.name)
-        with work.training(objective, self, self.steps, key, "learning rotations") as run:
+        with work.training(objective, self, self._steps(work.draft), key, "learning rotations") as run:
             return learn_rotations(work.source(), work.draft, work.tokens(training), self, run)
 
 

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 from workbench.base.errors import UserError
 from workbench.base.snapshots import take_snapshot
-from workbench.formats import Format, spell_format
+from workbench.formats import Format, span, spell_format
 from workbench.model.architecture import Architecture
 from workbench.recipes.plan import Plan
 from workbench.targets import target
@@ -20,6 +20,8 @@ from workbench.targets.target import Lengths, Size
 if TYPE_CHECKING:
     from torch import Tensor
 
+    from workbench.base.store import Store
+    from workbench.model.checkpoint import Checkpoint
     from workbench.targets.custom.model import QuantizedModel
     from workbench.targets.job import Job
 
@@ -65,13 +67,13 @@ class Target(target.Target):
         has_load = type(self).load is not Target.load
         return None if has_load else f"The target {self.name} has no `load`, so its files cannot be run here."
 
-    def mixable(self, inputs: int) -> list[Format]:
-        return [each for each in self.formats if inputs % (each.group or 1) == 0]
+    def choices(self, plan: Plan, layer: str) -> list[Format]:
+        return [each for each in self.formats if plan.shapes[layer][1] % span(each) == 0]
 
     def size(self, plan: Plan) -> Size:
         return Size(0, math.inf)  # its files may be compressed, or padded
 
-    def planned_mb(self, plan: Plan) -> float:
+    def planned_mb(self, plan: Plan, checkpoint: Checkpoint, store: Store) -> float:
         return super().size(plan).least + self.float_bytes * plan.architecture.float_values / 1e6 + self.extra_mb
 
     def lengths(self, architecture: Architecture, context: int | None, prefill: int | None) -> Lengths:

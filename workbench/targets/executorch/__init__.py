@@ -34,7 +34,7 @@ class ExecuTorch(Target):
 
     def refusal(self, plan: Plan) -> str | None:
         if reason := plan.architecture.why_not_llama:
-            return f"{self.title} takes only models of the Llama kind, and {reason}. Use the target torchao."
+            return f"{self.title} takes only models of the Llama kind, and {reason}. Use the target gguf."
         return self.format_refusal(plan)
 
     @abstractmethod

@@ -5,16 +5,12 @@ from collections.abc import Generator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from workbench.base.errors import UserError
-from workbench.base.keys import version_of
 from workbench.base.quiet import quiet_imports
-from workbench.base.values import read_json
-from workbench.formats import FP8, GPU_SCHEMES, Format, Int, Scheme, spell_format
-from workbench.model.architecture import EMBEDDING, HEAD, Architecture
-from workbench.model.checkpoint import GENERATION
-from workbench.model.sources import CONFIG
+from workbench.formats import FP8, GPU_SCHEMES, Int, Scheme, spell_format
+from workbench.model.architecture import EMBEDDING, HEAD
 from workbench.recipes.plan import Plan
-from workbench.targets.target import FUSED, Lengths, Target
+from workbench.targets.checkpoints import CheckpointTarget
+from workbench.targets.target import FUSED
 
 if TYPE_CHECKING:
     from workbench.targets.job import Job
@@ -40,35 +36,29 @@ def block_scheme(plan: Plan) -> Scheme:
     )
 
 
-class TorchAO(Target):
-    name, title, delegate = "torchao", "torchao", ""
-    float_bytes, is_a_checkpoint = 2, True
-    why_not_timed = "A checkpoint is timed in a server. Use `study.serve_bench`, or `workbench serve-bench`."
+class TorchAO(CheckpointTarget):
+    name = title = "torchao"
+    library = "transformers"
+    how_to_load = (
+        "Load the folder with `AutoModelForCausalLM.from_pretrained`, with torchao installed, or with `vllm serve` up "
+        "to vLLM 0.36, with `--dtype` as in config.json."
+    )
 
-    def missing(self) -> None:
-        return None
+    def is_packed(self, plan: Plan, layer: str) -> bool:
+        return is_packed(plan, layer)
 
     def write(self, job: "Job", folder: Path, *extra: Any) -> Generator[dict[str, Any], None, None]:
-        """No compiler runs, so it needs no child process."""
         with quiet_imports():
             from workbench.targets.torchao.write import write_checkpoint
 
         yield from write_checkpoint(job, folder, *extra)
-
-    def lengths(self, architecture: Architecture, context: int | None, prefill: int | None) -> Lengths:
-        if context or prefill:
-            raise UserError("A checkpoint has no context or prefill length: its server sets those. Leave them out.")
-        return Lengths(architecture.max_context, min(512, architecture.max_context))
-
-    def toolchain(self) -> str:
-        return version_of("transformers")
 
     def refusal(self, plan: Plan) -> str | None:
         scheme, recipe = block_scheme(plan), plan.recipe
         if plan.static or recipe.kv_cache:
             return "A stock loader has no static activations, and chooses its own KV cache. Leave those out."
         if recipe.max_mb:
-            return "`max_mb` mixes formats, and a checkpoint has one. Leave it out."
+            return "`max_mb` mixes formats, and a torchao checkpoint has one. Use the target compressed-tensors."
         if plan.hadamards:
             return "A stock loader runs no Hadamard transforms. Use only fused rotations: use=('R1', 'R2')."
         if plan.adapters:
@@ -77,7 +67,7 @@ class TorchAO(Target):
             return (
                 f"Servers have no kernel for {spell_format(scheme.weights)} weights with "
                 f"{spell_format(scheme.activations)} activations. Use fp8, fp8-weight-only, int8, or int4-server, "
-                "whose groups are 128 or 256."
+                "whose groups are 128 or 256. The target compressed-tensors takes more."
             )
         for layer, shape in plan.shapes.items():
             if layer in (EMBEDDING, HEAD):
@@ -117,17 +107,7 @@ class TorchAO(Target):
     def rounds_fewer_activations(self, plan: Plan) -> bool:
         return any(plan.schemes[layer].activations for layer in (HEAD, *_widened(plan)))
 
-    def end_tokens(self, folder: Path) -> list[int]:
-        file = folder / GENERATION if (folder / GENERATION).exists() else folder / CONFIG
-        ends = read_json(file).get("eos_token_id")
-        return ends if isinstance(ends, list) else [] if ends is None else [ends]
-
     def app_notes(self, manifest: dict[str, Any]) -> list[str]:
         if not any(manifest["scheme"]):
             return []
         return [f"Load it in {manifest['dtype']}, as config.json says. For vLLM that is --dtype {manifest['dtype']}."]
-
-    def layer_mb(self, plan: Plan, layer: str, weights: Format | None = None) -> float:
-        if not is_packed(plan, layer):
-            return self.float_bytes * math.prod(plan.shapes[layer]) / 1e6
-        return super().layer_mb(plan, layer, weights)

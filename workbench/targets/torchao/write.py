@@ -17,12 +17,13 @@ from workbench.base.keys import digest
 from workbench.base.values import read_json
 from workbench.formats import FP8, Int, Scheme
 from workbench.formats.codes import Codes
-from workbench.model.checkpoint import GENERATION, Checkpoint
+from workbench.model.checkpoint import Checkpoint
 from workbench.model.configs import parse_config
 from workbench.model.sources import CONFIG
 from workbench.recipes.plan import Plan
 from workbench.stages.gpu import gpu_config, gpu_tensor
 from workbench.stages.quantized import PreparedLayers
+from workbench.targets.checkpoints.shards import finish, write_index
 from workbench.targets.job import Job
 from workbench.targets.target import FUSED
 from workbench.targets.tensors import float_matrix, joined, layers_by_tensor, other_tensors, served_config
@@ -59,8 +60,7 @@ def write_checkpoint(job: Job, folder: Path, card: str) -> Iterator[dict[str, An
         save_file(tensors, file, metadata)
         index |= dict.fromkeys(tensors, file.name)
         job.store.discard("shards", source.name)
-    size = {"total_size": sum(file.stat().st_size for file in files)}
-    (folder / "model.safetensors.index.json").write_text(json.dumps({"metadata": size, "weight_map": index}, indent=1))
+    write_index(folder, index)
 
     if is_quantized:
         config.quantization_config = {
@@ -72,20 +72,7 @@ def write_checkpoint(job: Job, folder: Path, card: str) -> Iterator[dict[str, An
     if any(is_packed(plan, layer) for layer in plan.shapes if plan.architecture.is_expert(layer)):
         settings = read_json(folder / CONFIG) | {"experts_implementation": "eager"}  # the others take no such tensor
         (folder / CONFIG).write_text(json.dumps(settings, indent=2))
-    generation = checkpoint.generation_settings or {"bos_token_id": job.special_tokens["bos_id"]}
-    # transformers and vLLM stop on these, whatever config.json and the tokenizer say.
-    (folder / GENERATION).write_text(
-        json.dumps(generation | {"eos_token_id": job.special_tokens["eos_ids"] or None}, indent=2)
-    )
-    (folder / "README.md").write_text(card, encoding="utf-8")
-    saved_type = str(dtype).removeprefix("torch.")
-    yield {
-        "cpu_operators": {},
-        "scheme": [each and str(each) for each in scheme],
-        "dtype": saved_type,
-        "rewinds": not plan.architecture.why_not_llama,
-        "long_from": plan.architecture.long_from,
-    }
+    yield finish(job, folder, card, dtype) | {"scheme": [each and str(each) for each in scheme]}
 
 
 def _float_type(scheme: Scheme, source: torch.dtype | None) -> torch.dtype:

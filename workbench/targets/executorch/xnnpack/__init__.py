@@ -44,7 +44,8 @@ class XNNPACK(ExecuTorch):
             return (weights.group or inputs) % 32 == 0
         return weights == Int(8)
 
-    def mixable(self, inputs: int) -> list[Format]:
+    def choices(self, plan: Plan, layer: str) -> list[Format]:
+        inputs = plan.shapes[layer][1]
         return [each for each in _MIXED if inputs % (each.group or 1) == 0 and self.has_kernel(each, inputs)]
 
     def layer_mb(self, plan: Plan, layer: str, weights: Format | None = None) -> float:
