@@ -20,6 +20,8 @@ def test_notebook_runs_on_a_tiny_model_and_is_committed_with_outputs(path, llama
     is_for_qualcomm = path.stem[:2] in ("09", "10")
     if is_for_qualcomm and (missing := find_target("qnn").missing()):
         pytest.skip(missing)
+    if path.stem[:2] == "12":
+        pytest.importorskip("llama_cpp")
     monkeypatch.chdir(path.parent)
     notebook, small = (
         nbformat.read(path, 4),

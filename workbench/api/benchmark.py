@@ -15,7 +15,7 @@ from workbench.base.errors import UserError, describe_failure, first_line
 from workbench.base.files import MAX_SETTINGS_MB, check_link, check_size, check_writable, replace_files, user_path
 from workbench.base.values import Row, to_json
 from workbench.checks import regression
-from workbench.data.text import BUILTIN, TextLike, as_text
+from workbench.data.text import BUILTIN, DEFAULT, TextLike, as_text
 from workbench.display.bench import Bench
 from workbench.evaluate.provenance import versions
 from workbench.measure.statistics import by_window, summarize
@@ -49,8 +49,8 @@ def bench(
     baseline: str | Path | None = None,
     speed_tolerance: float = 0.15,
     out: str | Path | None = None,
-    calibration: TextLike = BUILTIN,
-    evaluation: TextLike = BUILTIN,
+    calibration: TextLike = DEFAULT,
+    evaluation: TextLike = DEFAULT,
     store: str | Path | None = None,
 ) -> Bench:
     """A row for every combination, with its figures or with why it failed."""
@@ -64,6 +64,11 @@ def bench(
     text.file("evaluation"), as_text(calibration).file("calibration")
     out = None if out is None else _check_out(user_path(out), baseline)
     known = None if baseline is None else {regression.identity(row): row for row in read_rows(user_path(baseline))}
+    scored_on = [str(row["evaluation"]) for row in (known or {}).values() if row.get("evaluation")]
+    if text.source == DEFAULT and scored_on and not any("built-in chats" in each for each in scored_on):
+        text = text.replace(source=BUILTIN)  # the baseline's own tokens
+        learned = as_text(calibration)
+        calibration = learned.replace(source=BUILTIN) if learned.source == DEFAULT else learned
     opened = partial(
         Study, calibration=calibration, evaluation=text.replace(windows=text.windows or _WINDOWS), store=store
     )

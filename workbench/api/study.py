@@ -19,7 +19,7 @@ from workbench.base.errors import UserError, describe_failure, unknown
 from workbench.base.files import user_path
 from workbench.base.store import Store
 from workbench.data.tasks import Tasks, as_tasks
-from workbench.data.text import BUILTIN, TextLike, as_text
+from workbench.data.text import DEFAULT, TextLike, as_text
 from workbench.display.accuracy import Accuracy
 from workbench.display.blocks import Block, Facts, Table, View
 from workbench.display.estimate import Estimate
@@ -79,8 +79,8 @@ class Study(View):
         self,
         model: str | Path,
         *,
-        calibration: TextLike = BUILTIN,
-        evaluation: TextLike = BUILTIN,
+        calibration: TextLike = DEFAULT,
+        evaluation: TextLike = DEFAULT,
         store: str | Path | None = None,
         device: str = "cpu",
         cluster: Ray | None = None,

@@ -11,7 +11,7 @@ from workbench.base.errors import UserError
 from workbench.base.files import check_link, user_path, without_folder
 from workbench.base.values import Value, read_toml
 from workbench.data.tasks import Task, as_task, as_tasks
-from workbench.data.text import BUILTIN, NAMED_SETS, Text
+from workbench.data.text import BUILTIN, DEFAULT, NAMED_SETS, Text
 from workbench.recipes.recipe import PRESETS, Recipe, RecipeLike, as_recipe, within
 from workbench.runtimes.launch import cannot_time
 from workbench.targets import find_target, own_formats
@@ -61,7 +61,7 @@ class StudyFile(Value):
         fields = read_toml(path)
 
         def located(name: Any) -> Any:
-            is_name = not isinstance(name, str) or name in ("", BUILTIN, *NAMED_SETS, *PRESETS)
+            is_name = not isinstance(name, str) or name in ("", BUILTIN, DEFAULT, *NAMED_SETS, *PRESETS)
             return name if is_name or not check_link(found := path.parent / name).exists() else str(found.resolve())
 
         if isinstance(recipes := fields.get("recipes"), list):

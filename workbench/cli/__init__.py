@@ -58,8 +58,8 @@ def compare(
     seed: Seed = 0,
     max_mb: MaxMB = None,
     target: Annotated[str | None, typer.Option(help="Whose formats auto and thorough choose among.")] = None,
-    calibration: Calibration = "builtin",
-    evaluation: Evaluation = "builtin",
+    calibration: Calibration = "default",
+    evaluation: Evaluation = "default",
     windows: Windows = None,
     device: Device = "cpu",
     store: StoreFolder = None,
@@ -89,8 +89,8 @@ def parity(
     serial: Serial = None,
     host: Host = None,
     max_mb: MaxMB = None,
-    calibration: Calibration = "builtin",
-    evaluation: Evaluation = "builtin",
+    calibration: Calibration = "default",
+    evaluation: Evaluation = "default",
     windows: Windows = None,
     device: Device = "cpu",
     store: StoreFolder = None,
@@ -128,8 +128,8 @@ def diagnose(
     suggest: Annotated[Path | None, typer.Option(help="Write the suggested recipe to this TOML file.")] = None,
     context: Annotated[int | None, typer.Option(help="How far to follow KL by position.  [default: 2048]")] = None,
     max_mb: MaxMB = None,
-    calibration: Calibration = "builtin",
-    evaluation: Evaluation = "builtin",
+    calibration: Calibration = "default",
+    evaluation: Evaluation = "default",
     device: Device = "cpu",
     store: StoreFolder = None,
     as_json: Json = False,
@@ -162,8 +162,8 @@ def bench(
     serial: Serial = None,
     host: Host = None,
     max_mb: MaxMB = None,
-    calibration: Calibration = "builtin",
-    evaluation: Evaluation = "builtin",
+    calibration: Calibration = "default",
+    evaluation: Evaluation = "default",
     windows: Annotated[int | None, typer.Option(help="How many windows of text to score.  [default: 8]")] = None,
     store: StoreFolder = None,
     as_json: Json = False,
@@ -207,8 +207,8 @@ def export(
     single_file: Annotated[bool, typer.Option(help="Put XNNPACK's weights in the program, as iOS needs.")] = False,
     own_tokenizer: Annotated[bool, typer.Option(help="The app does not use ExecuTorch's tokenizer.")] = False,
     max_mb: MaxMB = None,
-    calibration: Calibration = "builtin",
-    evaluation: Evaluation = "builtin",
+    calibration: Calibration = "default",
+    evaluation: Evaluation = "default",
     device: Device = "cpu",
     store: StoreFolder = None,
     as_json: Json = False,
@@ -238,8 +238,8 @@ def profile(
     serial: Serial = None,
     host: Host = None,
     max_mb: MaxMB = None,
-    calibration: Calibration = "builtin",
-    evaluation: Evaluation = "builtin",
+    calibration: Calibration = "default",
+    evaluation: Evaluation = "default",
     store: StoreFolder = None,
     as_json: Json = False,
 ) -> None:
@@ -282,7 +282,7 @@ def serve_bench(
     output_tokens: int = 32,
     prompts: int = 16,
     engine: Annotated[str, typer.Option(help="vllm or transformers.  [default: vllm, if installed]")] = "auto",
-    calibration: Calibration = "builtin",
+    calibration: Calibration = "default",
     device: Annotated[str, typer.Option(help="Where to quantize. Timing is on a GPU if there is one.")] = "cpu",
     store: StoreFolder = None,
     as_json: Json = False,
@@ -296,7 +296,7 @@ def serve_bench(
     if recipe and not model:
         raise UserError("--recipe needs a model to quantize. Name one.")
     if model and recipe:
-        study = open_study(model, recipes := read_recipes(recipe, None), calibration, "builtin", store, device=device)
+        study = open_study(model, recipes := read_recipes(recipe, None), calibration, "default", store, device=device)
         study.add(recipes)
         found = study.serve_bench(**settings)
     else:

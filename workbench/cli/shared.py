@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from workbench.recipes.recipe import RecipeLike
     from workbench.runtimes.adb import Phone
 
-_TEXT = "builtin, wikitext2, c4, a hub data set, a txt, md, jsonl, csv or parquet file, or a folder of them."
+_TEXT = "default, builtin, wikitext2, c4, a hub data set, a txt, md, jsonl, csv or parquet file, or a folder of them."
 Model = Annotated[str, typer.Argument(help="A hub id or a folder.")]
 RecipeName = Annotated[str, typer.Option(help="A preset such as int4-gptq, or a recipe file.")]
 _TARGETS = "xnnpack, vulkan, qnn, coreml, mlx, gguf, compressed-tensors, mlx-lm, torchao, or one that a package adds."

@@ -15,7 +15,7 @@ from workbench.base.files import MAX_DATA_MB, check_size, user_path
 from workbench.base.values import Value
 
 Role = Literal["calibration", "evaluation"]
-BUILTIN = "builtin"
+BUILTIN, DEFAULT = "builtin", "default"  # the second adds chats for a chat model
 TEXT_TYPES = (".txt", ".raw", ".md", ".markdown")
 FILE_TYPES = (*TEXT_TYPES, ".jsonl", ".json", ".csv", ".tsv", ".parquet")
 COMPRESSED: dict[str, Callable[..., Any]] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
@@ -43,13 +43,14 @@ NAMED_SETS = {
 
 
 class Text(Value):
-    """Text from "builtin", "wikitext2", "c4", a hub data set, a file or a folder, as `windows` runs of `length` tokens.
+    """Text from "default", "builtin", "wikitext2", "c4", a hub data set, a file or a folder.
 
+    It is cut into `windows` runs of `length` tokens.
     By default there are 32 windows for calibration and 16 for evaluation, of 512 tokens. They are evenly spaced, or
     with a `seed`, drawn at random.
     """
 
-    source: str = Field(default=BUILTIN, min_length=1)  # or it would name the current folder
+    source: str = Field(default=DEFAULT, min_length=1)  # or it would name the current folder
     windows: int | None = Field(default=None, ge=2)
     length: int | None = Field(default=None, ge=16)
     column: str | None = None
@@ -57,12 +58,12 @@ class Text(Value):
     split: str | None = None
     seed: int | None = Field(default=None, ge=0)
 
-    def __init__(self, source: str | Path = BUILTIN, **options: Any) -> None:
+    def __init__(self, source: str | Path = DEFAULT, **options: Any) -> None:
         super().__init__(source=str(source), **options)
 
     def file(self, role: Role) -> Path | None:
         """The local file, or None for a folder or a hub data set."""
-        if self.source == BUILTIN:
+        if self.source in (BUILTIN, DEFAULT):
             path = bundled(f"data/corpus/{self.split or role}.jsonl")
             if not path.exists():
                 raise unknown("split", str(self.split), ["calibration", "validation", "evaluation"])
@@ -79,7 +80,7 @@ class Text(Value):
         if file_type(path) in FILE_TYPES or self.source.count("/") > 1 or self.source.startswith((".", "/", "~")):
             raise UserError(f"There is no file {self.source}. Check the path.")
         if "/" not in self.source:
-            error = unknown("text", self.source, [BUILTIN, *NAMED_SETS])
+            error = unknown("text", self.source, [DEFAULT, BUILTIN, *NAMED_SETS])
             raise UserError(f"{error} Or give a file, or a hub data set as 'owner/name'.")
         return None
 
@@ -89,7 +90,7 @@ class Text(Value):
         return [file] if file else sorted(filter(Path.is_file, folder.rglob("*"))) if folder.is_dir() else []
 
     def name(self, role: Role) -> str:
-        if self.source == BUILTIN:
+        if self.source in (BUILTIN, DEFAULT):
             return f"built-in corpus (model-written), {self.split or role} split"
         split = self.split or (NAMED_SETS[self.source].splits[role] if self.source in NAMED_SETS else None)
         is_local = user_path(self.source).exists()

@@ -32,6 +32,11 @@ class Windows:
     name: str
     tokens: np.ndarray  # [N, T]
     origin: tuple[Text, Role, Share] | None = None  # the text that they were cut from
+    counted: np.ndarray | None = None  # [N, T]: the predictions that are scored, if not all
+
+    def first(self, windows: int, length: int) -> "Windows":
+        counted = None if self.counted is None else self.counted[:windows, :length]
+        return Windows(self.name, self.tokens[:windows, :length].copy(), counted=counted)
 
     @cached_property
     def key(self) -> str:

@@ -123,6 +123,8 @@ class ProfileChange(Rows):
         note = (
             "Before: {}. After: {}. Operator times are from one run under ETDump, for the prompt and per decoded token."
         )
+        if not self.rows:
+            return [Lead(" ".join(sentences))]
         picture = Picture(self.plot, "Decode time by operator", (7.5, 3))
         return [Lead(" ".join(sentences)), Table(table, left=3), picture, Note(note.format(*sides))]
 

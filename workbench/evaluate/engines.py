@@ -60,7 +60,10 @@ class Engine(ABC):
         return self.store.has("scores", self._key(windows.key, reference and reference.key))
 
     def scores(self, windows: Windows, reference: StageEngine | None) -> Arrays:
-        """Per-token KL from the reference, negative log-likelihood and top-1 agreement, each [windows, tokens]."""
+        """Per-token KL from the reference, negative log-likelihood and top-1 agreement, each [windows, tokens].
+
+        Where only some tokens count, the others are masked.
+        """
 
         def compute() -> Arrays:
             from workbench.measure.metrics import score_windows
@@ -70,7 +73,10 @@ class Engine(ABC):
             with closing(self._logits(windows)) as logits:
                 return score_windows(logits, wanted, windows.tokens)
 
-        return self.store.arrays("scores", self._key(windows.key, reference and reference.key), compute)
+        scores = self.store.arrays("scores", self._key(windows.key, reference and reference.key), compute)
+        if windows.counted is None:
+            return scores
+        return {name: np.ma.array(each, mask=~windows.counted[:, : each.shape[1]]) for name, each in scores.items()}
 
     def likelihoods(self, requests: list[Request]) -> Arrays:
         """Each continuation's "logprob", and 1 in "greedy" where the stage would have written it."""

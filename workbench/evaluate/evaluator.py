@@ -14,7 +14,6 @@ from workbench.base.store import Arrays, Store
 from workbench.base.values import Row
 from workbench.data.tasks import Task
 from workbench.data.text import Text
-from workbench.data.windows import Windows
 from workbench.evaluate.engines import Engine, ProgramEngine, StageEngine
 from workbench.evaluate.tasks import ChoiceTask, TaskScorer
 from workbench.formats import FP8, Int
@@ -130,8 +129,7 @@ class Evaluator:
 
     def device_scores(self, model: Quantized, runtime: Runtime, tokens: int | None) -> Arrays:
         """From the files in an export folder, over all the evaluation text or its first `tokens`."""
-        windows, length = self.extent(runtime.context, tokens)
-        first = Windows(self.texts.evaluation.name, self.texts.evaluation.tokens[:windows, :length].copy())
+        first = self.texts.evaluation.first(*self.extent(runtime.context, tokens))
         return self.engine(model, "device", runtime).scores(first, self._reference)
 
     def extent(self, context: int, tokens: int | None) -> tuple[int, int]:

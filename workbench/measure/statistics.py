@@ -54,7 +54,9 @@ def is_too_wide(low: float, high: float) -> bool:
 
 
 def by_window(per_token: np.ndarray) -> np.ndarray:
-    return per_token.mean(axis=1, dtype=np.float64)
+    """Over the tokens that are not masked, or over all in a window that was cut before the first of those."""
+    masked = np.ma.getmaskarray(per_token)
+    return np.asarray(per_token).mean(axis=1, dtype=np.float64, where=~masked | masked.all(1, keepdims=True))
 
 
 def difference(first: Arrays, second: Arrays, score: str) -> Interval:

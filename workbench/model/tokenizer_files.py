@@ -29,6 +29,14 @@ def has_tokenizer(folder: Path) -> bool:
     return any((folder / name).exists() for name in ("tokenizer.json", "tokenizer.model", "vocab.json"))
 
 
+def has_chat_template(folder: Path) -> bool:
+    """From the files, which spares the import of transformers."""
+    settings = folder / "tokenizer_config.json"
+    return any(folder.glob("chat_template.j*")) or (
+        settings.exists() and bool(read_json(settings).get("chat_template"))
+    )
+
+
 def edit_tokenizer_settings(folder: Path, **added: Any) -> None:
     """Add to tokenizer_config.json, and take out the paths that older versions of transformers left there."""
     settings = read_json(file) if (file := folder / "tokenizer_config.json").exists() else {}

@@ -95,6 +95,8 @@ def check_origin(folder: Path, model: Quantized) -> None:
                 f"{folder} differs from this result in its {name.removesuffix('_hash')}. It was made from "
                 f"{manifest['model']} with {manifest['name']}, calibrated on {manifest['calibration'] or 'nothing'}. "
                 "Use the same, or export again."
+                + ' The built-in corpus without chats is the text "builtin".'
+                * (name == "calibration_hash")
             )
     if setting := model.draft.architecture.first_difference(manifest.get("architecture", {})):
         raise UserError(

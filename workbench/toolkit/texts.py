@@ -9,11 +9,13 @@ import numpy as np
 
 from workbench.base.errors import UserError
 from workbench.base.store import Store
+from workbench.data.default_text import with_chats
 from workbench.data.examples import read_examples
 from workbench.data.overlap import TokenTrace, Traces
-from workbench.data.text import BUILTIN, Role, Text
+from workbench.data.text import BUILTIN, DEFAULT, Role, Text
 from workbench.data.windows import DEFAULT_WINDOWS, Share, WindowReader, Windows
 from workbench.model.checkpoint import Checkpoint
+from workbench.model.tokenizer_files import has_chat_template
 from workbench.recipes.plan import Plan
 
 _MOST_OVERLAP = 0.25  # common sentences repeat, so some overlap is natural
@@ -23,7 +25,14 @@ _VALIDATION_WINDOWS, _RANGE_WINDOWS = 4, 8
 class Texts:
     def __init__(self, checkpoint: Checkpoint, calibration: Text, evaluation: Text, store: Store) -> None:
         self.checkpoint = checkpoint
-        self.sources: dict[Role, Text] = {"calibration": calibration, "evaluation": evaluation}
+        given: dict[Role, Text] = {"calibration": calibration, "evaluation": evaluation}
+        self.sources = {
+            role: each.replace(source=BUILTIN) if each.source == DEFAULT else each for role, each in given.items()
+        }
+        is_chat = has_chat_template(checkpoint.tokenizer_folder)
+        self._with_chats = {
+            role for role, each in given.items() if is_chat and each.source == DEFAULT and not each.split
+        }
         self._reader = WindowReader(
             store, lambda: checkpoint.tokenizer, checkpoint.tokenizer_key, checkpoint.architecture.max_context
         )
@@ -36,7 +45,7 @@ class Texts:
 
     @cached_property
     def evaluation(self) -> Windows:
-        return self._read(self.sources["evaluation"], "evaluation", "last quarter")
+        return self._with_any_chats(self._read(self.sources["evaluation"], "evaluation", "last quarter"), "evaluation")
 
     def long_evaluation(self, windows: int, length: int) -> Windows:
         """The evaluation text in windows of `length` tokens, or as long as the text allows."""
@@ -56,7 +65,9 @@ class Texts:
         count = text.windows or max(2, windows or DEFAULT_WINDOWS["calibration"])
         text = text.replace(windows=count, seed=text.seed if seed is None else seed)
         if text not in self._calibrations:
-            self._calibrations[text] = self._read(text, "calibration", "first three quarters")
+            self._calibrations[text] = self._with_any_chats(
+                self._read(text, "calibration", "first three quarters"), "calibration"
+            )
         return self._calibrations[text]
 
     def for_rounding(self, plan: Plan) -> Windows:
@@ -122,6 +133,11 @@ class Texts:
                     "which would flatter the recipes that learn from it. Evaluate on other text."
                 )
         self._checked.add(plan)
+
+    def _with_any_chats(self, prose: Windows, role: Role) -> Windows:
+        windows = with_chats(self._reader, prose, role) if role in self._with_chats else prose
+        self.checkpoint.check_vocabulary(windows.tokens.max())
+        return windows
 
     def _is_same(self, learned: Text, scored: Text) -> bool:
         files = learned.file("calibration"), scored.file("evaluation")
