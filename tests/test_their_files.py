@@ -66,6 +66,13 @@ def test_a_file_of_a_model_with_the_same_shapes_is_refused_by_name(theirs, tmp_p
             study.add(file)
 
 
+def test_a_folder_cannot_name_kernels_on_the_hub(llama, tmp_path, monkeypatch):
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    config = shutil.copytree(llama, tmp_path / "theirs") / "config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"attn_implementation": "nobody/nothing"}))
+    assert wb.Study(llama, **TEXTS).add(config.parent)[0].row()["kl"] < 1e-6
+
+
 def test_files_that_cannot_be_used(llama, theirs, tmp_path):
     study = wb.Study(llama, **TEXTS)
     (tmp_path / "pointer.gguf").write_text("version https://git-lfs.github.com/spec/v1")

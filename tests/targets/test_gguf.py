@@ -114,6 +114,17 @@ def test_the_device_stage_keeps_what_convert_has(kind, changes, preset, tmp_path
     assert preset.replace("int4-gptq", "q4_0") in types
 
 
+@pytest.mark.parametrize("type", ["q8_0", "q6_k"])
+def test_convert_has_llama_cpps_rounding_of_inputs(type, tmp_path):
+    """Beside an outlier channel, that is most of the loss."""
+    model = make_model("qwen3", **WIDE)
+    model.model.layers[0].post_attention_layernorm.weight[::32] *= 60
+    for layer in (model.model.layers[0].mlp.gate_proj, model.model.layers[0].mlp.up_proj):
+        layer.weight[:, ::32] /= 60
+    (result,) = open_study(model, tmp_path).add({type: wb.Recipe(weights=type)})
+    assert result.scores(result.export("gguf"))["kl"].mean() == pytest.approx(result.row()["kl"], rel=0.1)
+
+
 @pytest.mark.parametrize("kind", ["lfm2", "llama"])
 def test_tasks_text_and_profile_run_in_llama_cpp(kind, tmp_path):
     model = make_model(kind)

@@ -226,6 +226,15 @@ class Scheme(NamedTuple):
     weights: Format | None = None
     activations: Format | None = None
 
+    def with_weights(self, weights: Format | None) -> Scheme:
+        """Some formats of weights bring a rounding of the inputs along, in place of none."""
+        asked = None if self.activations == _brought(self.weights) else self.activations
+        return Scheme(weights, asked or _brought(weights))
+
+
+def _brought(weights: Format | None) -> Format | None:
+    return weights.for_inputs if isinstance(weights, Blocks) else None
+
 
 # What torchao has GPU kernels for, and vLLM loads. The int4 kernel cannot take smaller groups.
 GPU_SCHEMES = {Scheme(each, activations) for each in (FP8(), Int(8)) for activations in (each, None)}

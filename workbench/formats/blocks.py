@@ -18,7 +18,7 @@ RUN = 256  # inputs whose scales are multiples of one unit
 class Layout(NamedTuple):
     """A weight is its level times its group's scale, less the group's offset if it has one."""
 
-    family: Literal["ggml", "fp4", "mlx"]
+    family: Literal["ggml", "ggml inputs", "fp4", "mlx"]
     levels: tuple[float, ...]
     group: int
     bits_per_weight: float
@@ -50,6 +50,7 @@ LAYOUTS = {
     "q5_1": Layout("ggml", _unsigned(5), 32, 6, has_offset=True),
     "q6_k": Layout("ggml", _signed(6), 16, 6.5625, most_multiple=127),
     "q8_0": Layout("ggml", _signed(8)[1:], 32, 8.5),
+    "q8_k": Layout("ggml inputs", _signed(8)[1:], RUN, 8.125, "float32"),
     "nvfp4": Layout("fp4", _E2M1, 16, 4.5, "float8_e4m3fn"),
     "mxfp4": Layout("fp4", _E2M1, 32, 4.25, "float8_e8m0fnu"),
 }
@@ -106,6 +107,11 @@ class Blocks(Value):
         if self.layout.family == "ggml":
             return Blocks("q6_k" if self.span == RUN else "q8_0")
         return Blocks(f"affine8-g{self.group}") if self.layout.family == "mlx" else None
+
+    @property
+    def for_inputs(self) -> Blocks | None:
+        """What llama.cpp's CPU kernels round a layer's inputs to, whatever the recipe says."""
+        return Blocks("q8_k" if self.span == RUN else "q8_0") if self.layout.family == "ggml" else None
 
     def stored_bits(self, rows: int, columns: int) -> int:
         return round(rows * columns * self.layout.bits_per_weight) + 32 * self.has_layer_scale

@@ -30,7 +30,9 @@ class Plan:
         self.schemes = {
             layer: _as_released(released, layer) if released else recipe.scheme(layer) for layer in self.shapes
         }
-        self.schemes |= {layer: self.schemes[layer]._replace(weights=each) for layer, each in (chosen or {}).items()}
+        for layer, scheme in self.schemes.items():
+            weights = (chosen or {}).get(layer, scheme.weights)
+            self.schemes[layer] = Scheme(weights) if layer == EMBEDDING else scheme.with_weights(weights)
         self.static = recipe.activations if isinstance(recipe.activations, Static) else None
         self.token_cache = None if isinstance(recipe.kv_cache, Static) else recipe.kv_cache
         self.tied = architecture.tied and not self.static  # a static graph stores its head apart in any case
@@ -78,16 +80,16 @@ class Plan:
                     f"'{list(self.shapes)[-2]}', with * as a wildcard."
                 )
         for layer, (weights, activations) in self.schemes.items():
-            if activations and self.shapes[layer][1] % span(activations):
-                raise UserError(
-                    f"{activations} activations come in groups of {span(activations)}, and {layer} has "
-                    f"{self.shapes[layer][1]} inputs. Leave that layer in float."
-                )
             if isinstance(weights, Blocks) and self.shapes[layer][1] % span(weights):
                 others = "iq4_nl, q5_0 or q8_0, which take multiples of 32, or auto, which mixes those that fit"
                 raise UserError(
                     f"{weights} needs a multiple of {span(weights)} inputs, and {layer} has {self.shapes[layer][1]}. "
                     f"Use {others if span(weights) > 128 else 'another format for that layer'}."
+                )
+            if activations and self.shapes[layer][1] % span(activations):
+                raise UserError(
+                    f"{activations} activations come in groups of {span(activations)}, and {layer} has "
+                    f"{self.shapes[layer][1]} inputs. Leave that layer in float."
                 )
             if weights and weights.group and self.shapes[layer][1] % weights.group:
                 widths = {self.shapes[name][1] for name, scheme in self.schemes.items() if scheme.weights == weights}

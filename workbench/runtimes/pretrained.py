@@ -1,5 +1,6 @@
 """An exported checkpoint in plain transformers. Runs in a child process."""
 
+import json
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -10,6 +11,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, DynamicCache
 
 from workbench.formats import FP8, Scheme
 from workbench.formats.codes import Codes
+from workbench.model.configs import parse_config
 from workbench.model.skeleton import model_class
 from workbench.runtimes.feeding import WholeChunks
 from workbench.runtimes.launch import default_device
@@ -19,8 +21,11 @@ from workbench.targets.folder import model_files
 
 def load_model(source: str | Path, device: str, dtype: torch.dtype | str = "auto") -> Any:
     options = {"dtype": dtype, "device_map": device, "use_safetensors": True, "trust_remote_code": False}
-    loader = model_class(AutoConfig.from_pretrained(source, trust_remote_code=False)) or AutoModelForCausalLM
-    return loader.from_pretrained(source, use_kernels=False, **options).eval()  # those are code from the hub
+    found = AutoConfig.from_pretrained(source, trust_remote_code=False)
+    options |= {"experts_implementation": "eager"} if found._experts_implementation == "eager" else {}
+    config = parse_config(json.loads(found.to_json_string()))  # a stranger's could name kernels on the hub
+    loader = model_class(config) or AutoModelForCausalLM
+    return loader.from_pretrained(source, config=config, use_kernels=False, **options).eval()
 
 
 def _load_in_fp32(folder: Path) -> Any:

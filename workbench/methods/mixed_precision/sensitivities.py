@@ -1,17 +1,20 @@
 """Predict the KL that each layer would add in each format, to second order."""
 
 from collections.abc import Mapping, Sequence
+from functools import cache
 
 import torch
 from torch import Tensor
 
 from workbench.formats import Blocks, Format
+from workbench.formats.codes import round_activations
 from workbench.formats.rounding import round_weight
 from workbench.methods.gptq import GPTQ
 from workbench.methods.gptq.calibration import table_solver
 from workbench.methods.gptq.solver import Solver
 from workbench.methods.nearest import Nearest
 from workbench.model.architecture import EMBEDDING, HEAD
+from workbench.model.walk import Routed
 from workbench.recipes.plan import Plan
 from workbench.stages.layers import FloatLayers
 from workbench.stages.speed import gpu_products
@@ -58,14 +61,45 @@ def measure_sensitivity(
                 hessian = gram(map(torch.mul, inputs, factors) if options.loss_aware else inputs)
                 distrust(hessian, (), len(routed.tokens) if routed else read_by_gptq, bool(routed))
                 solver = Solver(hessian, None, options)
+        of_inputs = _input_costs(source, plan, formats, importance, layers, inputs, routed)
         if solver:  # what is left of each input's error once the others have made up for it
             spread = _spread(solver)
             inputs = [x @ spread.T for x in inputs]
         energies = torch.cat(inputs).flatten(0, 1).square_()
         for layer in layers:
             of_columns = importance[f"{layer}.tokens"].flatten()[routed.tokens if routed else slice(None)] @ energies
-            result[layer] = costs(layer, importance[f"{layer}.channels"], of_columns)
+            found = costs(layer, importance[f"{layer}.channels"], of_columns)
+            result[layer] = {name: each + of_inputs[layer, name] / (2 * tokens.numel()) for name, each in found.items()}
     return {layer: found for layer, found in result.items() if found}
+
+
+def _input_costs(
+    source: FloatLayers,
+    plan: Plan,
+    formats: Mapping[str, Sequence[Format]],
+    importance: Mapping[str, Tensor],
+    layers: list[str],
+    inputs: list[Tensor],
+    routed: Routed | None,
+) -> dict[tuple[str, str], float]:
+    """By layer and format, of the rounding of inputs that a format brings along. Any other is the same for all."""
+
+    @cache
+    def errors(rounding: Format) -> Tensor:
+        return torch.cat([round_activations(x, rounding).sub_(x).square_() for x in inputs]).flatten(0, 1)
+
+    @cache
+    def cost(layer: str, rounding: Format) -> float:
+        of_tokens = importance[f"{layer}.tokens"].flatten()[routed.tokens if routed else slice(None)]
+        return float(of_tokens @ errors(rounding) @ (importance[f"{layer}.channels"] @ source.weight(layer).square()))
+
+    found = {}
+    for layer in layers:
+        for format in formats.get(layer, ()):
+            rounding = plan.schemes[layer].with_weights(format).activations
+            found[layer, str(format)] = cost(layer, rounding) if isinstance(rounding, Blocks) else 0.0
+    errors.cache_clear()
+    return found
 
 
 def _spread(solver: Solver) -> Tensor:

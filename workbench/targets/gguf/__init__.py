@@ -77,7 +77,7 @@ class GGUF(Target):
         open_to_choice = plan.recipe.max_mb and not plan.chosen
         for layer, (weights, activations) in plan.schemes.items():
             type = weights and stored_as(weights, plan.shapes[layer][1])
-            if (weights and not type) or activations not in (None, Int(8)) or (activations and not weights):
+            if (weights and not type) or activations not in ((None, Int(8), type.for_inputs) if type else (None,)):
                 return (
                     f"llama.cpp cannot run {layer} with {spell_format(weights)} weights and "
                     f"{spell_format(activations)} activations. Use one of its types, such as the presets iq4_nl or "
@@ -96,13 +96,15 @@ class GGUF(Target):
         return plan.architecture.locate(f"{layer}.weight").name
 
     def caveat(self, plan: Plan) -> str | None:
-        found = ["llama.cpp keeps its KV cache in fp16, and rounds a quantized layer's inputs to int8 in small groups."]
+        found = ["llama.cpp keeps its KV cache in fp16."]
+        if any(isinstance(weights, Int) for weights, _ in plan.schemes.values()):
+            found.append("It rounds the inputs of integer layers to int8 in groups of 32, which convert does not.")
         if any(weights == Int(8) for weights, _ in plan.schemes.values()):
             found.append("The scales of int8 layers are stored in fp16.")
         return " ".join(found)
 
     def rounds_fewer_activations(self, plan: Plan) -> bool:
-        return any(activations for _, activations in plan.schemes.values())
+        return any(activations == Int(8) for _, activations in plan.schemes.values())
 
     # Its size
 
