@@ -154,7 +154,7 @@ def test_report_refuses_before_it_starts(llama, tmp_path):
 def test_quickstart_study_runs_on_another_model(llama):
     study = StudyFile.read(ROOT / "data/studies/quickstart.toml")
     opened = study.replace(model=str(llama), export=study.export.replace(context=None, out=None)).open()
-    assert "int4-gptq" in opened.results
+    assert opened["auto"].recipe.max_mb == 110 and opened["qlora-short.toml"].recipe.adapter.steps == 8
 
 
 def test_max_mb_reaches_auto_and_no_other_recipe(llama, tmp_path):
