@@ -37,7 +37,8 @@ def test_a_fault_comes_first_even_where_it_costs_little(tmp_path):
     assert f"{second['layer']} costs more" in found.verdict
 
 
-def test_costs_are_those_of_quantizing_one_layer_in_transformers(study):
+def test_costs_are_those_of_quantizing_one_layer_in_transformers(llama):
+    study = wb.Study(llama, evaluation="builtin")
     (result,) = study.add({"weights": wb.Recipe(weights=wb.Int(4, group=32))})
     found, quantized = result.diagnose(windows=16), result._model.layers("prepare")
     tokens = torch.from_numpy(study._evaluator.texts.evaluation.tokens)

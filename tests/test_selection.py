@@ -13,11 +13,11 @@ RECIPES = {
     "xnnpack": ["int8", "int4-rtn"],
     "torchao": ["int8", "fp8-weight-only"],
     "qnn": ["16a8w", wb.PRESETS["16a4w"].replace(rounding=wb.Nearest())],
-} | {target: [WEIGHT_ONLY] for target in ("vulkan", "coreml", "mlx")}
+} | {target: [WEIGHT_ONLY] for target in ("vulkan", "coreml", "mlx", "gguf", "compressed-tensors", "mlx-lm")}
 
 
 def on_disk(folder):
-    patterns = ("*.pte", "*.ptd", "*.safetensors", "config.json")
+    patterns = ("*.pte", "*.ptd", "*.gguf", "*.safetensors", "config.json")
     return sum(file.stat().st_size for pattern in patterns for file in folder.glob(pattern)) / 1e6
 
 

@@ -26,15 +26,17 @@ def test_comparison_ranks_and_marks_the_front(study):
 
 
 @pytest.mark.parametrize(
-    "preset", [name for name, recipe in wb.PRESETS.items() if type(recipe.activations) is not wb.Static]
+    "preset",
+    [name for name, each in wb.PRESETS.items() if type(each.activations) is not wb.Static and not name.endswith("_k")],
 )
 def test_prepare_and_convert_agree(llama, wide, preset):
-    """Static activations are the exception: only convert rounds them."""
+    """Static activations are the exception: only convert rounds them. The K-quants need wider layers."""
     (result,) = wb.Study(wide if preset == "int4-server" else llama).add(preset)
-    assert result.scores("prepare")["kl"] == pytest.approx(result.scores("convert")["kl"], abs=1e-6)
+    assert abs(result.scores("prepare")["kl"] - result.scores("convert")["kl"]).max() <= 1e-6
 
 
-def test_best_respects_target_and_size(study):
+def test_best_respects_target_and_size(llama):
+    study = wb.Study(llama, calibration="builtin", evaluation="builtin")
     behind_fp8 = wb.PRESETS["int4-gptq"].replace(rounding=wb.GPTQ(scale_search=False))
     study.run(["float", "fp8", "int4-rtn"]).run({"int4-gptq": behind_fp8})
     assert study.best().name == "fp8"

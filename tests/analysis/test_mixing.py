@@ -7,7 +7,6 @@ import workbench as wb
 from tests import tiny
 from workbench.methods.mixed_precision import choices, choose_formats
 from workbench.recipes.plan import Plan
-from workbench.targets import find_target
 from workbench.targets.executorch.xnnpack import XNNPACK
 
 RTN, TARGET = wb.PRESETS["int4-rtn"], XNNPACK()
@@ -38,17 +37,14 @@ def test_the_choice_is_the_best_that_fits(study):
 
     for budget in sorted(TARGET.size(mix).most + 1e-6 for mix in mixes)[::30]:
         best = min(cost(mix.chosen) for mix in mixes if TARGET.size(mix).most <= budget)
-        assert cost(
-            choose_formats(
-                plan := Plan(pinned.replace(max_mb=budget), architecture), costs, find_target("xnnpack").size(plan).most
-            )
-        ) == pytest.approx(best, rel=2e-3)
+        plan = Plan(pinned.replace(max_mb=budget), architecture)
+        assert cost(choose_formats(plan, costs, TARGET.size(plan).most)) == pytest.approx(best, rel=2e-3)
 
 
 def test_spare_bytes_go_to_the_sensitive_layer_and_the_files_fit(tmp_path):
     model = tiny.make_model(num_hidden_layers=2)
     model.model.layers[1].mlp.down_proj.weight.mul_(8)
-    study = wb.Study(tiny.save(model, tmp_path))
+    study = wb.Study(tiny.save(model, tmp_path), calibration="builtin", evaluation="builtin")
     (uniform,) = study.add("auto")
     budget = TARGET.size(uniform.plan).most + 0.004
     (mixed,) = study.add({"mixed": wb.PRESETS["auto"].replace(max_mb=budget)})

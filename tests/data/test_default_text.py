@@ -3,7 +3,6 @@
 import json
 from pathlib import Path
 
-import numpy as np
 import pytest
 import torch
 import transformers
@@ -39,9 +38,8 @@ def test_kl_and_perplexity_are_transformers_on_the_answers(model):
         got = result.module()(tokens).log_softmax(-1)
     kl, nll = (want.exp() * (want - got)).sum(-1), -got[:, :-1].gather(-1, tokens[:, 1:, None])[..., 0]
     row = result.row()
-    assert row["kl"] == pytest.approx(np.mean([each[at].mean() for each, at in zip(kl, counted, strict=True)]), 1e-3)
-    loss = np.mean([each[at[:-1]].mean() for each, at in zip(nll, counted, strict=True)])
-    assert row["perplexity"] == pytest.approx(np.exp(loss), 1e-3)
+    assert row["kl"] == pytest.approx(float(kl[counted].mean()), 1e-3) == result.scores()["kl"].mean()
+    assert row["perplexity"] == pytest.approx(float(nll[counted[:, :-1]].mean().exp()), 1e-3)
     assert "2 windows of built-in chats" in row["evaluation"]
 
 

@@ -3,11 +3,13 @@ import pytest
 import torch
 from scipy import stats
 
+import workbench as wb
 from tests import tiny
 from workbench.measure.statistics import difference, mean_interval
 
 
-def test_figures_equal_those_from_full_logits_and_transformers_loss(study):
+def test_figures_equal_those_from_full_logits_and_transformers_loss(llama):
+    study = wb.Study(llama, evaluation="builtin")
     unquantized, result = study.add(["float", "int4-rtn"])
     tokens = torch.from_numpy(study._evaluator.texts.evaluation.tokens)
     oracle, logits = tiny.make_model()(tokens, labels=tokens), result.module()(tokens)

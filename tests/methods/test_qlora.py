@@ -38,7 +38,9 @@ def test_distillation_qat_and_merging_each_keep_a_gain(study):
     assert kl(qat) < 0.9 * kl(rtn)
     assert kl(lora) < kl(merged) < 0.9 * kl(rtn)
     assert merged.mb == qat.mb == rtn.mb < lora.mb
-    assert f"changed KL by {kl(merged) - kl(lora):+.3g}" in merged.notes()[-1]
+    assert "merging them lost nothing" in merged.notes()[0]
+    (on_gptq,) = study.add({"on gptq": with_adapters(merge=True).replace(rounding=wb.GPTQ())})
+    assert "Merging the adapters saved" in on_gptq.notes()[-1]
     assert lora.scores("prepare")["kl"].mean() == pytest.approx(kl(lora), rel=0.02)
     assert "<img" in lora.training()._repr_html_()
 

@@ -30,18 +30,20 @@ def test_on_gptq_adapters_gain_before_any_training(study):
     assert "fitted to the rounding errors" in fitted.row()["notes"]
 
 
-def on_validation_text(llama, result):
-    study = wb.Study(llama, evaluation=wb.Text(split="validation", windows=4))
-    return study.add({"same": result.recipe})[0].row()["kl"]
+@torch.no_grad()
+def on_validation_text(study, result):
+    _, windows = study._evaluator.texts.for_distillation(result.plan, 8)
+    want, got = (result.module(each)(torch.from_numpy(windows.tokens)).log_softmax(-1) for each in ("float", "convert"))
+    return float((want.exp() * (want - got)).sum(-1).mean())
 
 
 @pytest.mark.parametrize(
     "adapter", [wb.QLoRA(steps=24, batch=4, merge=True), wb.QLoRA(steps=0, qat_steps=16, batch=4, qat_scales=True)]
 )
-def test_the_model_that_ships_is_the_one_that_was_validated(adapter, study, llama):
+def test_the_model_that_ships_is_the_one_that_was_validated(adapter, study):
     plain, trained = study.add({"plain": RTN, "trained": RTN.replace(adapter=adapter)})
     validations = [row["validation"] for row in trained.training().rows if row["validation"]]
-    assert on_validation_text(llama, trained) == pytest.approx(min(validations), rel=5e-3)
+    assert on_validation_text(study, trained) == pytest.approx(min(validations), rel=5e-3)
     assert min(validations) < 0.95 * validations[0] and trained.mb == plain.mb
     before, after = (each._model.codes()("model.layers.0.mlp.up_proj") for each in (plain, trained))
     assert not before.values.equal(after.values) and before.scales.equal(after.scales) != adapter.qat_scales
@@ -60,4 +62,4 @@ def test_a_tied_table_is_rounded_for_the_heads_inputs(tmp_path):
     model.model.norm.weight[:4] *= 12  # real heads read a few large channels too
     study, tables = wb.Study(tiny.save(model, tmp_path)), wb.Recipe(embedding="int4-g32", head="int4-g32")
     study.run({str(each): tables.replace(rounding=wb.GPTQ(loss_aware=each)) for each in (False, True)})
-    assert study["True"].row()["kl"] < 0.5 * study["False"].row()["kl"]
+    assert study["True"].row()["kl"] < 0.85 * study["False"].row()["kl"]

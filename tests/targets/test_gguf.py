@@ -117,7 +117,7 @@ def test_the_device_stage_keeps_what_convert_has(kind, changes, preset, tmp_path
 @pytest.mark.parametrize("type", ["q8_0", "q6_k"])
 def test_convert_has_llama_cpps_rounding_of_inputs(type, tmp_path):
     """Beside an outlier channel, that is most of the loss."""
-    model = make_model("qwen3", **WIDE)
+    model = make_model("qwen3", head_dim=64, **WIDE)
     model.model.layers[0].post_attention_layernorm.weight[::32] *= 60
     for layer in (model.model.layers[0].mlp.gate_proj, model.model.layers[0].mlp.up_proj):
         layer.weight[:, ::32] /= 60

@@ -54,9 +54,15 @@ def is_too_wide(low: float, high: float) -> bool:
 
 
 def by_window(per_token: np.ndarray) -> np.ndarray:
-    """Over the tokens that are not masked, or over all in a window that was cut before the first of those."""
-    masked = np.ma.getmaskarray(per_token)
-    return np.asarray(per_token).mean(axis=1, dtype=np.float64, where=~masked | masked.all(1, keepdims=True))
+    """A sample for each window. Their mean is that of all the tokens that are not masked."""
+    counted = ~np.ma.getmaskarray(per_token)
+    if counted.all():
+        return np.asarray(per_token).mean(axis=1, dtype=np.float64)
+    # The ratio estimator, linearized, since the windows then count different numbers of tokens.
+    sums, counts = np.asarray(per_token).sum(axis=1, dtype=np.float64, where=counted), counted.sum(1)
+    mean = sums.sum() / counts.sum()
+    with np.errstate(invalid="ignore"):
+        return mean + (sums - mean * counts) / counts.mean()
 
 
 def difference(first: Arrays, second: Arrays, score: str) -> Interval:
