@@ -27,10 +27,11 @@ def test_comparison_ranks_and_marks_the_front(study):
 
 @pytest.mark.parametrize(
     "preset",
-    [name for name, each in wb.PRESETS.items() if type(each.activations) is not wb.Static and not name.endswith("_k")],
+    [name for name, each in wb.PRESETS.items() if type(each.activations) is not wb.Static and not each.target]
+    + ["q4_0"],
 )
 def test_prepare_and_convert_agree(llama, wide, preset):
-    """Static activations are the exception: only convert rounds them. The K-quants need wider layers."""
+    """Static activations are the exception: only convert rounds them. One preset stands for llama.cpp's."""
     (result,) = wb.Study(wide if preset == "int4-server" else llama).add(preset)
     assert abs(result.scores("prepare")["kl"] - result.scores("convert")["kl"]).max() <= 1e-6
 

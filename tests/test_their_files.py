@@ -37,7 +37,9 @@ def test_each_kind_joins_the_comparison_and_the_tasks(llama, theirs):
         assert row["kl_gap_low"] <= row["kl_gap"] <= row["kl_gap_high"]
     assert rows[str(llama)]["kl"] < 1e-6
     assert (
-        "llama.cpp" in str(comparison) and "another tool's file" in str(study) and "a.gguf" in str(study.provenance())
+        "llama.cpp" in str(comparison)
+        and "another tool's file" in str(study)
+        and "a.gguf" in str(study.provenance().record)
     )
     assert study.best().name == "int8"
 

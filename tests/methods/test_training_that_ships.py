@@ -38,7 +38,7 @@ def on_validation_text(study, result):
 
 
 @pytest.mark.parametrize(
-    "adapter", [wb.QLoRA(steps=24, batch=4, merge=True), wb.QLoRA(steps=0, qat_steps=16, batch=4, qat_scales=True)]
+    "adapter", [wb.QLoRA(steps=24, batch=4, merge=True), wb.QLoRA(steps=0, qat_steps=40, batch=4, qat_scales=True)]
 )
 def test_the_model_that_ships_is_the_one_that_was_validated(adapter, study):
     plain, trained = study.add({"plain": RTN, "trained": RTN.replace(adapter=adapter)})

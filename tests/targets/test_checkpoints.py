@@ -76,9 +76,10 @@ def test_a_multimodal_model_keeps_its_towers(tmp_path):
 
 @pytest.mark.parametrize("preset", ["int8", "fp8", "nvfp4", "mxfp4"])
 def test_rounded_activations_cost_in_transformers_what_they_do_at_convert(preset, llama):
-    (result,) = wb.Study(llama, **TEXTS).add({preset: wb.PRESETS[preset].replace(**BLOCKS_ONLY)})
+    """Not with GPTQ, which on a vocabulary this small learns each token's very rounding errors."""
+    (result,) = wb.Study(llama, **TEXTS).add({preset: wb.PRESETS[preset].replace(rounding="nearest", **BLOCKS_ONLY)})
     *_, convert, device = result.parity("compressed-tensors").rows
-    assert device["kl"] == pytest.approx(convert["kl"], rel=0.15 if "fp4" in preset else 0.1)  # whose scales differ
+    assert device["kl"] == pytest.approx(convert["kl"], rel=0.1)
     assert "compressed-tensors" in device["runtime"] and not device["tokenizer_fault"]
 
 

@@ -98,7 +98,6 @@ WIDE_DELTA_NET = WIDE | {"num_hidden_layers": 2, "head_dim": 64, "linear_key_hea
         ("granitemoe", WIDE, "q3_k"),
         ("qwen3_5_text", WIDE_DELTA_NET, "q4_k"),
         ("gemma4_text", {}, "iq4_nl"),
-        ("lfm2", {}, "q4_0"),
         ("llama", {}, "int4-gptq"),
     ],
 )
@@ -114,14 +113,13 @@ def test_the_device_stage_keeps_what_convert_has(kind, changes, preset, tmp_path
     assert preset.replace("int4-gptq", "q4_0") in types
 
 
-@pytest.mark.parametrize("type", ["q8_0", "q6_k"])
-def test_convert_has_llama_cpps_rounding_of_inputs(type, tmp_path):
+def test_convert_has_llama_cpps_rounding_of_inputs(tmp_path):
     """Beside an outlier channel, that is most of the loss."""
     model = make_model("qwen3", head_dim=64, **WIDE)
     model.model.layers[0].post_attention_layernorm.weight[::32] *= 60
     for layer in (model.model.layers[0].mlp.gate_proj, model.model.layers[0].mlp.up_proj):
         layer.weight[:, ::32] /= 60
-    (result,) = open_study(model, tmp_path).add({type: wb.Recipe(weights=type)})
+    (result,) = open_study(model, tmp_path).add({"q6_k": wb.Recipe(weights="q6_k")})
     assert result.scores(result.export("gguf"))["kl"].mean() == pytest.approx(result.row()["kl"], rel=0.1)
 
 

@@ -19,7 +19,7 @@ from workbench.targets.job import Job
 from workbench.targets.tensors import served_config, source_type
 
 _EXPERTS = r"re:.*\.experts\.\d+\..*"  # transformers finds their group by such a pattern
-_LARGEST_NVFP4 = 448 * 6
+_LARGEST_NVFP4, _HEADROOM = 448 * 6, 2  # for inputs that are larger than any in calibration
 
 
 def _arguments(format: Format, is_weight: bool) -> QuantizationArgs:
@@ -72,7 +72,7 @@ def write_checkpoint(
         targets[scheme, is_expert] |= dict.fromkeys([_EXPERTS] if is_expert else [name, architecture.path(layer)])
         if scheme.activations == NVFP4:
             assert input_peaks
-            tensors["input_global_scale"] = torch.tensor([_LARGEST_NVFP4 / (input_peaks[layer] or 1)])
+            tensors["input_global_scale"] = torch.tensor([_LARGEST_NVFP4 / (_HEADROOM * input_peaks[layer] or 1)])
         return {f"{name}.{role}": each for role, each in tensors.items()}
 
     has_fp4 = any(isinstance(weights, Blocks) for weights, _ in plan.schemes.values())
