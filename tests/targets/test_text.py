@@ -7,6 +7,7 @@ import subprocess
 import sys
 import unicodedata
 
+import gguf
 import pytest
 import torch
 import transformers
@@ -138,13 +139,13 @@ def test_parity_ends_with_the_runners_text_and_notices_when_it_is_not_the_progra
     parity = result.parity(export := result.export("xnnpack", tmp_path))
     device = parity.rows[-1]
     assert device["text"] == export.generate(device["prompt"], max_tokens=24) != ""
-    assert "own runner begins" in " ".join(str(parity).split())
+    assert "the stock runner begins" in " ".join(str(parity).split())
 
     program = (tmp_path / "model.pte").read_bytes()  # the logits do not need this method, and the runner does
     (tmp_path / "model.pte").write_bytes(program.replace(b"get_max_seq_len", b"get_max_one_len"))
     parity = result.parity(export)
     assert (parity.blamed, parity.rows[-1]["kl"] < 1e-6) == ("device", True)
-    assert "ExecuTorch's runner fails on it" in parity.verdict
+    assert "The stock runner fails on it" in parity.verdict
 
 
 @pytest.mark.parametrize("target", ["xnnpack", "torchao"])
@@ -236,7 +237,13 @@ def test_every_target_carries_the_end_tokens_added_tokens_and_named_templates(ta
 
     shipped, ends = transformers.AutoTokenizer.from_pretrained(export.folder), [1, tokenizer.eos_token_id]
     assert (shipped.chat_template, shipped.get_added_vocab()) == (tokenizer.chat_template, tokenizer.get_added_vocab())
-    if target == "torchao":
+    if target == "gguf":
+        fields = gguf.GGUFReader(export.folder / "model.gguf").fields
+        assert [fields[f"tokenizer.ggml.{name}_token_id"].contents() for name in ("eot", "eos")] == ends
+        assert fields["tokenizer.chat_template.tool_use"].contents() == tokenizer.chat_template["tool_use"]
+    elif target == "mlx-lm":
+        assert json.loads((export.folder / "generation_config.json").read_bytes())["eos_token_id"] == ends
+    elif target in ("torchao", "compressed-tensors"):
         served = transformers.AutoModelForCausalLM.from_pretrained(export.folder)
         written = served.generate(torch.tensor([[5]]), max_new_tokens=4, sequence_bias=[[ends[1:], 1e4]])
         assert written.tolist() == [[5, ends[1]]]

@@ -77,13 +77,15 @@ def test_mps_explains_itself():
         find_target("mps")
 
 
-def test_the_manuals_table_of_recipes_and_targets_is_true(tmp_path):
-    study = wb.Study(tiny.save(tiny.make_model(hidden_size=128, intermediate_size=128, num_hidden_layers=1), tmp_path))
+def test_the_manuals_tables_of_recipes_and_targets_are_true(tmp_path):
+    study = wb.Study(tiny.save(tiny.make_model(hidden_size=256, intermediate_size=256, num_hidden_layers=1), tmp_path))
     manual = (Path(__file__).parents[2] / "docs/backends.md").read_text(encoding="utf-8")
-    header, _, *rows = re.search(r"^\| Recipe .*?\n\n", manual, re.S | re.M)[0].strip().splitlines()
     stated = {}
-    for presets, *cells in (row.strip("| ").split(" | ") for row in rows):
-        for preset in re.findall("`(.*?)`", presets):
-            stated[preset] = dict(zip(re.findall("`(.*?)`", header), (each == "yes" for each in cells), strict=True))
+    for table in re.findall(r"^\| Recipe .*?\n\n", manual, re.S | re.M):
+        header, _, *rows = table.strip().splitlines()
+        for presets, *cells in (row.strip("| ").split(" | ") for row in rows):
+            takers = {t for t, cell in zip(re.findall("`(.*?)`", header), cells, strict=True) if cell == "yes"}
+            for preset in re.findall("`(.*?)`", presets):
+                stated.setdefault(preset, set()).update(takers)
     plans = {result.name: result._model.draft for result in study.add(list(wb.PRESETS))}
-    assert stated == {name: {t: not each.refusal(plan) for t, each in TARGETS.items()} for name, plan in plans.items()}
+    assert stated == {name: {t for t in TARGETS if not TARGETS[t].refusal(plan)} for name, plan in plans.items()}
