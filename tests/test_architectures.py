@@ -14,7 +14,7 @@ from tests import tiny, tiny_architectures
 from workbench.display import plots
 from workbench.measure.requests import Prompt
 
-TEXTS = {"calibration": wb.Text(windows=24), "evaluation": wb.Text("builtin", windows=4)}
+TEXTS = {"calibration": wb.Text("builtin", windows=24), "evaluation": wb.Text("builtin", windows=4)}
 INT4 = wb.Recipe(weights=wb.Int(4, 32), embedding=None, head=None)
 INT8 = wb.Recipe(weights=wb.Int(8), embedding=None, head=None)
 QUESTIONS = [(start, end) for start in ("ab", "cd ef", "a b c d e f g h i j k l") for end in (" x", " x y", " z w")]
