@@ -4,6 +4,7 @@ Each job imports only what it needs, because imports are timed and the peers' en
 """
 
 import json
+import os
 import statistics
 import sys
 import time
@@ -69,35 +70,92 @@ def export_llm_inputs(model: str, folder: str, context: str, prefill: str) -> No
     Path(folder, "config.yaml").write_text(json.dumps(config))
 
 
-def _timer(path: str) -> Callable[[], tuple[float, float]]:
-    """Loads a program. Each call of the result gives its prefill and decode rates."""
+def export_llm() -> None:
+    """What its command does with this folder's config.yaml. That command's parser fails on Python 3.14."""
+    from executorch.examples.models.llama.export_llama_lib import export_llama
+    from executorch.extension.llm.export.config.llm_config import LlmConfig
+    from omegaconf import OmegaConf
+
+    export_llama(OmegaConf.to_object(OmegaConf.merge(OmegaConf.structured(LlmConfig), OmegaConf.load("config.yaml"))))
+
+
+def qwen3_5_inputs(model: str, folder: str, context: str) -> None:
+    """The checkpoint as ExecuTorch's example converts it, and that example's own config."""
+    import yaml
+    from executorch.examples.models import qwen3_5
+    from executorch.examples.models.qwen3_5.convert_weights import convert_weights
+
+    convert_weights(model, f"{folder}/converted.pth")
+    source = json.loads(Path(model, "config.json").read_text())
+    names = {"dim": "hidden_size", "hidden_dim": "intermediate_size", "n_heads": "num_attention_heads"}
+    names |= {"n_kv_heads": "num_key_value_heads", "n_layers": "num_hidden_layers", "norm_eps": "rms_norm_eps"}
+    names |= {each: each for each in source if each.startswith("linear_") or each in ("head_dim", "vocab_size")}
+    params = {ours: source[theirs] for ours, theirs in names.items()} | {"layer_types": source["layer_types"]}
+    params |= {each: source["rope_parameters"][each] for each in ("rope_theta", "partial_rotary_factor")}
+    flags = "use_hf_rope", "use_qk_norm", "qk_norm_before_rope", "use_q_gate", "rms_norm_add_unit_offset"
+    Path(folder, "params.json").write_text(json.dumps(params | dict.fromkeys(flags, True)))
+
+    config = yaml.safe_load(
+        Path(qwen3_5.__file__).with_name("config").joinpath("qwen3_5_xnnpack_fp32.yaml").read_text()
+    )
+    config["base"] |= {"model_class": "qwen3_5_0_8b", "params": f"{folder}/params.json"}
+    config["base"]["checkpoint"] = f"{folder}/converted.pth"
+    config["export"] = dict.fromkeys(("max_seq_length", "max_context_length"), int(context))
+    config["export"]["output_name"] = f"{folder}/peer.pte"
+    Path(folder, "config.yaml").write_text(json.dumps(config))
+
+
+def _timer(
+    path: str, prompt: int = PROMPT, new_tokens: int = NEW_TOKENS, start: int = 0
+) -> Callable[[], tuple[float, float]]:
+    """Loads a program, and fills its cache up to `start`. Calling the result gives its prefill and decode rates."""
     import torch
 
     from workbench.targets.executorch.kernels import load_program
 
     weights = Path(path).with_suffix(".ptd")
     program = load_program(Path(path), weights if weights.exists() else None)
-    method, prompt, token = program.load_method("forward"), torch.arange(1, PROMPT + 1)[None], torch.tensor([[1]])
+    method, token = program.load_method("forward"), torch.tensor([[1]])
+    longest = program.method_meta("forward").input_tensor_meta(0).sizes()[1]
+
+    def read(first: int, end: int) -> None:
+        for position in range(first, end, longest):
+            method([torch.arange(position, min(position + longest, end))[None] + 1, torch.tensor([position])])
 
     def rates(_keep_alive: object = program) -> tuple[float, float]:
         began = time.perf_counter()
-        method([prompt, torch.tensor([0])])
+        read(start, start + prompt)
         prefilled = time.perf_counter()
-        for position in range(PROMPT, PROMPT + NEW_TOKENS):
+        for position in range(start + prompt, start + prompt + new_tokens):
             method([token, torch.tensor([position])])
-        return PROMPT / (prefilled - began), NEW_TOKENS / (time.perf_counter() - prefilled)
+        return prompt / (prefilled - began), new_tokens / (time.perf_counter() - prefilled)
 
+    read(0, start)
     return rates
 
 
 def program_rates(*paths: str) -> dict[str, float]:
-    """Medians over rounds in which the programs take turns, so that drift in the machine hits them alike."""
-    timers = [_timer(path) for path in paths]
-    rounds = [[timer() for timer in timers] for _ in range(ROUNDS + 1)][1:]
+    """Medians over rounds in which the programs take turns, so that drift in the machine hits them alike.
+
+    The variable WORK can hold, as JSON, the number of "rounds" and `_timer`'s lengths.
+    """
+    work = json.loads(os.environ.get("WORK", "{}"))
+    count = work.pop("rounds", ROUNDS)
+    timers = [_timer(path, **work) for path in paths]
+    rounds = [[timer() for timer in timers] for _ in range(count + 1)][1:]
     return {
         f"{phase}{index}": statistics.median(each[index][column] for each in rounds)
         for index in range(len(paths))
         for column, phase in enumerate(["prefill", "decode"])
+    }
+
+
+def program_state(path: str) -> dict[str, float]:
+    """The memory that one of our programs keeps between its pieces: its caches, and what the pieces pass on."""
+    from executorch.exir._serialize._program import deserialize_pte_binary
+
+    return {
+        "mb": deserialize_pte_binary(Path(path).read_bytes()).program.execution_plan[0].non_const_buffer_sizes[-1] / 1e6
     }
 
 

@@ -92,7 +92,7 @@ def export_rows(model: str, folder: Path, work: Path) -> list[dict[str, str]]:
     """The second checkpoint is the model's Instruct twin. export_llm keeps nothing, so it would cost the same again."""
     job("export_llm_inputs", model, folder, CONTEXT, PREFILL)
     python = peer_python("export_llm", work)
-    peer = measure([python, "-m", "executorch.extension.llm.export.export_llm", "--config", "config.yaml"], folder)
+    peer = measure([python, JOBS, "export_llm"], folder)
 
     rows, lengths = [], ["--context", CONTEXT, "--prefill", PREFILL]
     for door in ("CLI", "API"):

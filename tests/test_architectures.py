@@ -112,11 +112,11 @@ def test_what_stays_in_float_and_what_was_left_out_is_said(tmp_path):
     ):
         assert words in notes
     assert "experts.down" in [label.get_text().removeprefix("mlp.") for label in heat_map_labels(result)]
-    for target in ("xnnpack", "vulkan", "coreml", "mlx", "qnn"):
+    for target in ("vulkan", "coreml", "mlx", "qnn"):
         with pytest.raises(wb.UserError, match="only models of the Llama kind, and this one is of type 'qwen3_5_moe"):
             result.export(target)
     for recipe in ("16a8w", wb.PRESETS["auto"].replace(max_mb=1)):
-        with pytest.raises(wb.UserError, match="Llama kind"):
+        with pytest.raises(wb.UserError, match=r"Llama kind|mixture of experts.* Use the target gguf"):
             study.add({"refused": recipe})
 
 

@@ -56,6 +56,39 @@ def test_spare_bytes_go_to_the_sensitive_layer_and_the_files_fit(tmp_path):
     assert mixed.parity(export).blamed == "prepare"
 
 
+def test_a_speed_limit_gets_the_best_mix_that_keeps_to_it(study):
+    timings = {"int4": 300, "int4-g128": 250, "int4-g64": 220, "int4-g32": 200, "int8": 100}
+    pinned = RTN.replace(embedding="int8", overrides={"self_attn": "int4-g32", "layers.0": "int8", "up_proj": "int8"})
+    architecture = study.add("float")[0].plan.architecture
+    options, rng = choices(Plan(pinned, architecture)), random.Random(0)
+    costs = {layer: {str(each): rng.random() * timings[str(each)] for each in own} for layer, own in options.items()}
+    mixes = [dict(zip(options, map(str, mix), strict=True)) for mix in itertools.product(*options.values())]
+
+    def rate(mix):  # the four layers are of one size
+        return 4 / sum(1 / timings[each] for each in mix.values())
+
+    for limit in (110, 170, 240):
+        plan = Plan(pinned.replace(min_decode_tok_s=limit, timings=timings), architecture)
+        best = min(sum(costs[layer][each] for layer, each in mix.items()) for mix in mixes if rate(mix) >= limit)
+        chosen = choose_formats(plan, costs, 0)
+        assert rate(chosen) >= limit
+        assert sum(costs[layer][each] for layer, each in chosen.items()) == pytest.approx(best, rel=2e-3)
+    with pytest.raises(wb.UserError, match=r"No mix decodes 301 tokens a second. Ask for (299|300) or fewer"):
+        study.add({"fast": pinned.replace(min_decode_tok_s=301, timings=timings)})
+    with pytest.raises(wb.UserError, match="`timings` lack int4-g64"):
+        study.add({"fast": pinned.replace(min_decode_tok_s=1, timings={"int4": 3})})
+
+
+def test_a_speed_limit_times_each_format_in_the_runtime(one_block):
+    fixed = {"self_attn": "int4-g32", "gate_proj": "int4-g32", "up_proj": "int4-g32", "down_proj": "int4-g32"}
+    recipe = RTN.replace(overrides=fixed, embedding="int8", head="auto", min_decode_tok_s=1)
+    model = tiny.make_model("mistral", num_hidden_layers=1, hidden_size=32, sliding_window=None)
+    (result,) = wb.Study(tiny.save(model, one_block.with_name("narrow"))).add({"timed": recipe})
+    assert [name for name, rate in result.recipe.timings if rate > 1] == ["int4", "int4-g32", "int8"]
+    assert result.plan.chosen == {"lm_head": wb.Int(8)}
+    assert "it should decode" in " ".join(result.notes())
+
+
 def test_a_budget_that_nothing_fits_is_refused_with_one_that_works(study):
     with pytest.raises(wb.UserError, match=r"No mix fits in 0.01 MB") as refusal:
         study.add({"tiny": RTN.replace(max_mb=0.01)})

@@ -102,6 +102,15 @@ def test_a_converted_block_is_freed_once_later_ones_are_built(one_block):
     assert first() is None
 
 
+def test_a_saved_result_keeps_its_ranges_whatever_the_text(one_block, tmp_path):
+    (result,), tokens = wb.Study(one_block).add("8a8w"), tiny.random_tokens(1, 12)
+    result.save(tmp_path / "saved")
+    (other := tmp_path / "other.txt").write_text(" ".join(tiny.sentences(200)))
+    study = wb.Study(one_block, calibration=wb.Text(other, windows=2))
+    assert study.load(tmp_path / "saved").module()(tokens).equal(want := result.module()(tokens))
+    assert not study.add({"again": "8a8w"})[0].module()(tokens).equal(want)
+
+
 def test_merged_adapters_reach_a_static_graph(one_block):
     recipe = wb.PRESETS["16a8w"].replace(weights=wb.Int(4), adapter=wb.QLoRA(rank=2, steps=2, merge=True))
     (row,) = wb.Study(one_block, evaluation=wb.Text(windows=2)).run({"merged": recipe}).compare().rows

@@ -12,9 +12,8 @@ from tests import tiny
 from workbench.base.quiet import collector_paused
 from workbench.runtimes.host import HostProgram
 from workbench.targets.executorch.kernels import load_kernels
-from workbench.targets.executorch.layers import part_weights
-from workbench.targets.executorch.xnnpack.pieces import build_piece, example_inputs
-from workbench.targets.executorch.xnnpack.write import _graph_key
+from workbench.targets.executorch.xnnpack.pieces import INPUTS, example_inputs
+from workbench.targets.executorch.xnnpack.write import cut_into_pieces, graph_key
 from workbench.targets.target import Lengths
 
 LENGTHS = Lengths(context=64, prefill=16)
@@ -24,24 +23,21 @@ CHUNKS = [16, 1, 7, 2, 1, 16, 1]
 class WholeModel(torch.nn.Module):
     def __init__(self, result):
         super().__init__()
-        layers = result._model.layers("prepare")
-        self.pieces = torch.nn.ModuleList(
-            build_piece(result.plan, part, part_weights(layers, part), LENGTHS)
-            for part in result.plan.architecture.parts
-        )
+        self.cut, self.parts = cut_into_pieces(result._model.layers("prepare"), LENGTHS), result.plan.architecture.parts
+        self.pieces = torch.nn.ModuleList(self.cut.build(part, self.cut.weights(part)) for part in self.parts)
 
     def forward(self, tokens, position):
         signals = {"tokens": tokens, "position": position}
-        for piece in self.pieces:
-            outputs = piece(*(signals[name] for name in piece.reads))
-            signals |= dict(zip(piece.writes, outputs if isinstance(outputs, tuple) else [outputs], strict=True))
+        for part, piece in zip(self.parts, self.pieces, strict=True):
+            outputs = piece(*(signals[each.name] for each in self.cut.reads(part)))
+            signals |= zip(self.cut.writes(part), outputs if isinstance(outputs, tuple) else [outputs], strict=True)
         return signals["logits"]
 
 
 @collector_paused()
 def stock_logits(result):
     load_kernels()
-    inputs, axes = example_inputs(result.plan.architecture.llama, ["tokens", "position"], LENGTHS)
+    inputs, axes = example_inputs(INPUTS, LENGTHS)
     traced = torch.export.export(WholeModel(result), inputs, dynamic_shapes=axes)
     config = get_xnnpack_edge_compile_config()
     lowered = to_edge_transform_and_lower(traced, partitioner=[XnnpackPartitioner()], compile_config=config)
@@ -64,7 +60,8 @@ def add(model, folder, recipe="int4-rtn"):
 
 
 def templates(result):
-    return [_graph_key(result.plan, part, LENGTHS) for part in result.plan.architecture.parts]
+    pieces = cut_into_pieces(result._model.layers("prepare"), LENGTHS)
+    return [graph_key(pieces, part, pieces.weights(part)) for part in result.plan.architecture.parts]
 
 
 def test_unlike_blocks_with_equal_and_all_zero_tensors(tmp_path):

@@ -134,7 +134,7 @@ class Result(View):
 
     def sensitivity(self) -> Sensitivity:
         """Each layer's predicted KL, and the format that the size budget gave it."""
-        if not self.recipe.max_mb:
+        if not self.recipe.mixes:
             raise UserError(f"{self.name!r} mixes no formats. Give its recipe `max_mb`.")
         return Sensitivity(describe_choice(self.plan, self._model.sensitivity()))
 
@@ -281,7 +281,7 @@ class Result(View):
             raise UserError(missing)
         self._evaluator.check_resources([self._model])
         shipped_tokenizer(self._model, backend)  # it can be refused, and takes no compute
-        if self.recipe.max_mb and self.plan:
+        if self.recipe.mixes and self.plan:
             self.check(target, **settings)  # again, now that the formats are chosen
         plain = replace(self, _shipped_mb=None)  # a card that held the files' size would change that size
         extra: list[Any] = []

@@ -56,7 +56,7 @@ class Selection:
 
     def check_some_could_fit(self) -> None:
         """Before any compute. A mix has no size yet."""
-        least = min(0 if each.recipe.max_mb else self._bounds(each).least for each in self.candidates)
+        least = min(0 if each.recipe.mixes else self._bounds(each).least for each in self.candidates)
         if self.max_mb is not None and least > self.max_mb:
             raise self._none_fits(f"The smallest takes {least:.4g} MB or more.")
 

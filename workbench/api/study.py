@@ -14,6 +14,7 @@ from workbench.api.result import Result
 from workbench.api.selection import Selection
 from workbench.api.servers import ServingPlan
 from workbench.api.their_file import TheirFile
+from workbench.api.timing import time_formats
 from workbench.base.arguments import checked
 from workbench.base.errors import UserError, describe_failure, unknown
 from workbench.base.files import user_path
@@ -35,6 +36,7 @@ from workbench.quantize.resources import estimate
 from workbench.quantize.saved import read_record
 from workbench.recipes.plan import Plan
 from workbench.recipes.recipe import Recipe, RecipeLike, as_recipe
+from workbench.runtimes.adb import Phone
 from workbench.runtimes.launch import cannot_time
 from workbench.targets import find_target
 from workbench.targets.their_files import is_their_file
@@ -93,7 +95,10 @@ class Study(View):
         self._bases: dict[Recipe, int] = {}
 
     def add(self, recipes: Recipes) -> list[Result]:
-        """Check recipes against the model and keep them, computing nothing yet. A known name is replaced."""
+        """Check recipes against the model and keep them, computing nothing yet. A known name is replaced.
+
+        Only a speed limit without `timings` has its formats timed at once, since those decide whether it can be met.
+        """
         return self._keep(self._check(recipes))
 
     def _keep(self, results: list[Result]) -> list[Result]:
@@ -108,10 +113,19 @@ class Study(View):
                 if is_their_file(recipe):
                     added.append(TheirFile.open(name, str(recipe), self._evaluator))
                 else:
-                    added.append(Result(self._evaluator.open(name, as_recipe(recipe)), self._evaluator))
+                    added.append(self._open(name, as_recipe(recipe)))
             except UserError as error:
                 raise UserError(str(error) if name in str(error) else f"Recipe {name!r}: {error}") from None
         return added
+
+    def _open(self, name: str, recipe: Recipe) -> Result:
+        if recipe.min_decode_tok_s and not recipe.timings:
+            recipe = recipe.replace(timings=time_formats(self._evaluator, recipe, None))
+        return Result(self._evaluator.open(name, recipe), self._evaluator)
+
+    def time_formats(self, recipe: RecipeLike = "auto", phone: Phone | None = None) -> dict[str, float]:
+        """A recipe's `timings`: tokens a second in decode with each format that it can mix, here or on a phone."""
+        return time_formats(self._evaluator, as_recipe(recipe), phone)
 
     def load(self, folder: str | Path) -> Result:
         """Add a result that `Result.save` wrote, under the name that it had."""
@@ -192,9 +206,9 @@ class Study(View):
         points = {point.name(number): point for point in grid(fields, seeds)}
         for name, point in points.items():
             try:
-                model = self._evaluator.open(name, point.recipe(base))
-                model.check_text()
-                added.append(Result(model, self._evaluator))
+                opened = self._open(name, point.recipe(base))
+                opened._model.check_text()
+                added.append(opened)
             except UserError as error:
                 self._fail(name, error)
         self._score(added)

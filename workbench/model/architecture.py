@@ -67,6 +67,12 @@ class Roles(Value):
     attention: dict[str, int] = {}  # noqa: RUF012  # by block, the size of a key, if the keys can be reached
 
 
+class Traced(Value):
+    """What `flow/` has shown about a model that is not of the Llama kind."""
+
+    has_plain_attention: bool  # which no fused kernel runs
+
+
 class Architecture(Value):
     """As `discovery` finds it. Paths, and the keys of `floats`, are transformers' own names."""
 
@@ -84,13 +90,19 @@ class Architecture(Value):
     of_other_classes: tuple[str, ...]  # than `nn.Linear`
     biased: tuple[str, ...]
     banks: tuple[Bank, ...]
-    tables: tuple[str, ...]  # the paths of other embeddings as large as the vocabulary
+    tables: dict[str, tuple[int, int]]  # by path, the shapes of other embeddings as large as the vocabulary
     groups: tuple[tuple[str, ...], ...] = ()  # linear layers that share an input
     floats: dict[str, int] = {}  # noqa: RUF012  # the size of every other tensor of the text model
     left_in_float: dict[str, tuple[str, ...]] = {}  # noqa: RUF012  # the matrices among those, by the reason
     largest_tree: int = 0  # the most tokens in sequences that can share their beginnings
     long_from: int | None = None  # a text of more tokens than this gets other rotary frequencies throughout
     roles: Roles = Roles()
+    traced: Traced | str | None = None  # or why it cannot be. A model of the Llama kind has no need.
+
+    @property
+    def longest_steady(self) -> int:
+        """The longest text in which no token's result depends on how many follow it."""
+        return min(self.max_context, self.long_from or self.max_context)
 
     @property
     def parts(self) -> list[str]:

@@ -18,6 +18,7 @@ from transformers.pytorch_utils import Conv1D
 
 from workbench.base.errors import UserError
 from workbench.model.architecture import BLOCKS, EMBEDDING, HEAD, Architecture, Bank
+from workbench.model.flow import try_tracing
 from workbench.model.llama_kind import HARMLESS, LlamaKind
 from workbench.model.network import tree_inputs
 from workbench.model.passes import Pass
@@ -59,6 +60,8 @@ def discover(config: Any, llama_kind: LlamaKind | str) -> Architecture:
         )
         hollow_out(model, found, partial(_stand_in_table, model))
         found = found.replace(largest_tree=_check(Skeleton(model, found, "cpu"), config.get_text_config()))
+        if isinstance(llama_kind, str):
+            found = found.replace(traced=try_tracing(model, found))
         return with_roles(model, found, _tokens(found, 2, 8))
 
 
@@ -154,7 +157,7 @@ def _by_structure(model: Any, llama_kind: LlamaKind | str) -> Architecture:
         of_other_classes=tuple(name for name in shapes if type(inside[name]) is not nn.Linear),
         biased=tuple(name for name in [*shapes, HEAD] if inside.get(name, head).bias is not None),
         banks=tuple(bank for name, module in inside.items() if (bank := _bank(name, module))),
-        tables=tuple(paths[each] for each in tables if each is not embedding),
+        tables={paths[each]: (each.num_embeddings, each.embedding_dim) for each in tables if each is not embedding},
     )
 
 
@@ -202,7 +205,7 @@ def _by_running(model: Any, draft: Architecture) -> tuple[Architecture, set[str]
         linears={name: draft.linears[name] for name in [EMBEDDING, *regular, HEAD] if name in draft.linears},
         banks=[bank for bank in draft.banks if bank.name in regular],
         groups=[group for names in tracing.groups.values() if (group := [each for each in names if each in regular])],
-        tables=[path for path in draft.tables if path in ran],
+        tables={path: shape for path, shape in draft.tables.items() if path in ran},
     )
     return found, ran
 

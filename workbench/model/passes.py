@@ -83,6 +83,9 @@ class Pass:
     def embedding(self, tokens: Tensor) -> Tensor:
         return _own(self.online(EMBEDDING)(self.layer(EMBEDDING)(tokens)))
 
+    def table(self, path: str, rows_of: Callable[[Tensor], Tensor], tokens: Tensor) -> Tensor:
+        return self.online(path)(rows_of(tokens))
+
     def linear(self, name: str, x: Tensor) -> Tensor:
         return _own(self.apply(name, self.as_batch(x))).reshape(*x.shape[:-1], -1)
 

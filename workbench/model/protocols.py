@@ -63,7 +63,7 @@ class Layers(Protocol):
         """What is done to the activations at a site: a rotation, rounding for the KV cache, or nothing.
 
         A linear layer's name stands for its input, and the embedding's for its output. Each block also has
-        "<block>.queries", "<block>.keys" and "<block>.values".
+        "<block>.queries", "<block>.keys" and "<block>.values". The path of another table stands for its rows.
         """
         ...
 

@@ -95,14 +95,14 @@ def with_tensors(module: nn.Module, **tensors: Tensor | None) -> nn.Module:
 
 
 def hollow_out(model: Any, found: Architecture, rows_of: Callable[[str, Tensor], Tensor]) -> None:
-    """`rows_of` looks tokens up in one of the large tables that stay in float."""
+    """`rows_of` looks tokens up in one of the other large tables, in float."""
 
     def hand_over(path: str, method: str, *first: Any) -> None:
         model.get_submodule(path).forward = partial(_hand_over, method, *first)
 
     _look_up_with(model.get_submodule(found.path(EMBEDDING)), partial(_hand_over, "embedding"))
     for path in found.tables:
-        _look_up_with(model.get_submodule(path), partial(rows_of, f"{path}.weight"))
+        _look_up_with(model.get_submodule(path), partial(_hand_over, "table", path, partial(rows_of, f"{path}.weight")))
     hand_over(found.path(HEAD), "head")
     for name in found.linears.keys() - {EMBEDDING, HEAD}:
         hand_over(found.path(name), "linear", name)
@@ -182,7 +182,7 @@ class Skeleton:
 def build_skeleton(
     settings: dict[str, Any], found: Architecture, read: Callable[[str], Tensor], device: str
 ) -> Skeleton:
-    """Its small tensors are held in fp32. The large tables that stay in float are read a few rows at a time."""
+    """Its small tensors are held in fp32. Large tables beside the embedding are read a few rows at a time."""
     small = found.floats.keys() - {f"{path}.weight" for path in found.tables}
 
     def value(name: str, like: Tensor) -> Tensor | None:

@@ -37,7 +37,7 @@ class Builder(Quantized):
     def __init__(self, work: Workspace, plan: Plan | None = None) -> None:
         adapter = work.draft.recipe.adapter
         super().__init__(work, adapter.files() if adapter else [])
-        self._plan = plan if self.recipe.max_mb else self.draft
+        self._plan = plan if self.recipe.mixes else self.draft
 
     # The steps
 
@@ -177,6 +177,9 @@ class Builder(Quantized):
 
     def notes(self) -> list[str]:
         found = notes.of_plan(self.plan) + [notes.of_training(*run) for run in self.histories().items()]
+        if self.recipe.min_decode_tok_s and self.plan.chosen:
+            rate = mixed_precision.predicted_rate(self.draft, self.plan.chosen)
+            found.append(f"By the timings of its formats, it should decode {rate:.0f} tokens a second.")
         found += self.recipe.rounding.remarks(self.work, self._rounded())
         examples = self.recipe.adapter and self.recipe.adapter.examples(self.work.texts)
         return [*found, examples["note"]] if examples else found

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -118,11 +117,20 @@ class Quantized(ABC):
         return kind(self.basis(device), self.plan, codes, adapters)
 
     def _with_static_ranges(self, device: str) -> PreparedLayers:
-        from workbench.targets.executorch.qnn.static import StaticLayers, calibrate_ranges
+        from workbench.targets.executorch.qnn.static import StaticLayers
 
-        tokens, description = self.work.tokens(self.work.texts.for_ranges()), f"{self.name}: calibrating ranges"
-        calibrate = partial(calibrate_ranges, self.layers("prepare"), tokens, description)
-        return StaticLayers(self.layers("prepare", device), self.store.json("ranges", self.key, calibrate))
+        return StaticLayers(self.layers("prepare", device), self.ranges())
+
+    def ranges(self) -> dict[str, dict[str, list[float]]]:
+        """Of static activations, by part and tensor."""
+
+        def calibrate() -> dict[str, dict[str, list[float]]]:
+            from workbench.targets.executorch.qnn.static import calibrate_ranges
+
+            tokens = self.work.tokens(self.work.texts.for_ranges())
+            return calibrate_ranges(self.layers("prepare"), tokens, f"{self.name}: calibrating ranges")
+
+        return dict(self.store.json("ranges", self.key, calibrate))
 
     def input_peaks(self) -> dict[str, float]:
         """The largest input of each layer, on calibration text."""

@@ -22,8 +22,11 @@ def of_plan(plan: Plan) -> list[str]:
 
 
 def _left_in_float(plan: Plan) -> list[str]:
-    notes, architecture = [], plan.architecture
-    for reason, names in architecture.left_in_float.items():
+    notes, architecture = list[str](), plan.architecture
+    notes += [f"Rounded to nearest in {format}, like the embedding: {path}." for path, format in plan.tables.items()]
+    for reason, every in architecture.left_in_float.items():
+        if not (names := [name for name in every if name.removesuffix(".weight") not in plan.tables]):
+            continue
         inner = (re.sub(r"^.*?\.\d+\.", "", name.removesuffix(".weight")) for name in names)
         kinds = list(dict.fromkeys(re.sub(r"\b\d+\b", "*", name) for name in inner))
         share = sum(architecture.floats[name] for name in names) / plan.parameters

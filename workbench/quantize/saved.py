@@ -38,8 +38,6 @@ def check_savable(model: Quantized, folder: Path) -> None:
     plan = model.draft
     if plan.released:
         raise UserError(f"{model.name!r} is a released checkpoint, so its own folder already is the result.")
-    if plan.static:
-        raise UserError("Static ranges belong to one graph, and cannot be saved apart from it. Export the result.")
     blocks = plan.shapes.keys() - {EMBEDDING, HEAD}
     if plan.recipe.transform and not all(plan.schemes[layer].weights for layer in blocks):
         raise UserError("Layers that were transformed and left in float cannot be saved. Quantize them, or export.")
@@ -69,9 +67,11 @@ def save_result(model: Quantized, notes: list[str], folder: Path) -> None:
             "calibration": model.calibrated_on()[0],
             "chosen": {layer: spell_in_full(each) for layer, each in (plan.chosen or {}).items()},
             "ranks": plan.ranks,
+            "tables": list(plan.tables),
+            "ranges": model.ranges() if plan.static else None,
             "notes": notes,
             "histories": model.histories(),
-            "sensitivity": model.sensitivity() if plan.recipe.max_mb else None,
+            "sensitivity": model.sensitivity() if plan.recipe.mixes else None,
             "traces": spell_traces(model.traces()),
             "files": {name: model.store.file_hash(staging / name / _TENSORS) for name in [*sources, "adapters"]},
         }
@@ -102,12 +102,15 @@ class Saved(Quantized):
                 raise UserError(f"{file} is missing or damaged. Copy the folder again.")
         recipe, chosen = as_recipe(record["recipe"]), parse_formats(record["chosen"])
         plan = Plan(recipe, checkpoint.architecture, chosen, ranks=record["ranks"])
+        plan.tables = {path: each for path, each in plan.tables.items() if path in record.get("tables", ())}
         files = [folder / RECORD, *(folder / entry / _TENSORS for entry in record["files"])]
         super().__init__(Workspace(name, plan, checkpoint, texts, store, device), files)
 
     @property
     def key(self) -> str:
-        return self.work.key("saved", self.record["files"], self.record["recipe"], self.plan.describe())
+        return self.work.key(
+            "saved", self.record["files"], self.record["recipe"], self.plan.describe(), self.record.get("ranges")
+        )
 
     @property
     def basis_key(self) -> str:
@@ -132,6 +135,9 @@ class Saved(Quantized):
         from workbench.stages.storage import load_tensors
 
         return load_tensors(self.folder / "adapters", "cpu")
+
+    def ranges(self) -> dict[str, dict[str, list[float]]]:
+        return dict(self.record["ranges"])
 
     def adapter_inputs_key(self) -> str | None:
         return self.record["adapters_hash"]

@@ -15,6 +15,7 @@ class Plan:
     """Creating one is the check that the recipe fits the model.
 
     `chosen` are the formats that a size budget gave, and `ranks` those of adapters that are already at hand.
+    `tables` has the format of each other table as large as the vocabulary, whose rows are rounded to nearest.
     """
 
     def __init__(
@@ -33,6 +34,10 @@ class Plan:
         for layer, scheme in self.schemes.items():
             weights = (chosen or {}).get(layer, scheme.weights)
             self.schemes[layer] = Scheme(weights) if layer == EMBEDDING else scheme.with_weights(weights)
+        of_tables = recipe.scheme(EMBEDDING).weights
+        self.tables = {
+            path: of_tables for path, (_, width) in architecture.tables.items() if of_tables and _fits(of_tables, width)
+        }
         self.static = recipe.activations if isinstance(recipe.activations, Static) else None
         self.token_cache = None if isinstance(recipe.kv_cache, Static) else recipe.kv_cache
         self.tied = architecture.tied and not self.static  # a static graph stores its head apart in any case
@@ -62,7 +67,7 @@ class Plan:
             return
         if recipe.kv_cache not in (None, static, Static(8)):
             raise UserError(f"Beside {static} activations the KV cache is the same, or Static(8). Use one of those.")
-        if recipe.max_mb:
+        if recipe.mixes:
             raise UserError("`max_mb` mixes formats for XNNPACK. Beside static activations, use `overrides`.")
         if self.adapters:
             raise UserError("Static activations have no float path for adapters. Set `merge=True`.")
@@ -180,7 +185,8 @@ class Plan:
     def describe(self) -> dict[str, object]:
         """The formats, as JSON."""
         schemes = {layer: [spell_in_full(each) for each in scheme] for layer, scheme in self.schemes.items()}
-        return {"schemes": schemes, "kv_cache": spell_format(self.token_cache)}
+        tables = {"tables": [*map(spell_in_full, self.tables.values())]} if self.tables else {}
+        return {"schemes": schemes, "kv_cache": spell_format(self.token_cache), **tables}
 
     @property
     def added_bits(self) -> int:
@@ -192,9 +198,18 @@ class Plan:
             total += rounded if layer in in_int8 else 32 * rank * (rows + columns)
         return total
 
+    @property
+    def table_bits(self) -> int:
+        return sum(format.stored_bits(*self.architecture.tables[path]) for path, format in self.tables.items())
+
+    @property
+    def float_values(self) -> int:
+        """Outside the layers that a recipe gives formats to."""
+        return self.architecture.float_values - sum(math.prod(self.architecture.tables[path]) for path in self.tables)
+
     def stored_bits(self, float_bits: int) -> int:
         """The size of all tensors, with the source's float ones at `float_bits`."""
-        total = self.architecture.float_values * float_bits + self.added_bits
+        total = self.float_values * float_bits + self.table_bits + self.added_bits
         for layer, (rows, columns) in self.shapes.items():
             if not (layer == HEAD and self.shares_head):
                 weights = self.schemes[layer].weights
@@ -205,6 +220,12 @@ class Plan:
     def parameters(self) -> int:
         """The source model's count, in which a tied head is not counted again."""
         return Plan(Recipe(), self.architecture).stored_bits(1)
+
+
+def _fits(format: Format, width: int) -> bool:
+    """Whether it rounds each row of a table by itself."""
+    is_by_row = isinstance(format, Int) or (isinstance(format, Blocks) and format.layout.family == "ggml")
+    return is_by_row and width % span(format) == 0
 
 
 def _as_released(released: Released, layer: str) -> Scheme:

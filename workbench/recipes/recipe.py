@@ -40,6 +40,7 @@ _KINDS: dict[str, type[Method]] = {"rounding": Rounding, "rotation": Rotation, "
 _KINDS |= {"transform": Function, "adapter": Adapter}
 
 
+Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 FormatOrAuto = Annotated[
     Format | Literal["auto"] | None,
     BeforeValidator(lambda value: value if value == "auto" else parse_format(value)),
@@ -54,7 +55,8 @@ class Recipe(Value):
     `embedding` and `head` default to int8 beside integer weights, and to float otherwise.
     `overrides` maps patterns such as "down_proj" or "layers.0.*" to a weight format. The last match wins.
     `max_mb` chooses the remaining formats layer by layer, for the best export of at most that size to
-    `target`, which is by default XNNPACK. `auto` and `thorough` start from formats and transforms that it can run.
+    `target`, which is by default XNNPACK. `auto`, `thorough` and `fast` start from formats that it can run.
+    `min_decode_tok_s` is a speed limit for that choice. It goes by `timings`, which `Study.time_formats` measures.
     `transform` is your own function of each weight, and `rounding` can be one.
     `checkpoint` takes everything from a saved result, or from a folder that Meta quantized.
     """
@@ -70,7 +72,9 @@ class Recipe(Value):
     scaling: SerializeAsAny[Scaling] | None = None
     transform: Function | None = None
     adapter: SerializeAsAny[Adapter] | None = None
-    max_mb: float | None = Field(default=None, gt=0, allow_inf_nan=False)
+    max_mb: Positive | None = None
+    min_decode_tok_s: Positive | None = None
+    timings: tuple[tuple[str, Positive], ...] = ()
     target: str | None = None
     checkpoint: Location | None = None
 
@@ -105,9 +109,9 @@ class Recipe(Value):
             raise unknown(f"parameter of the {info.field_name} function {value.name}:", name, offered)
         return value
 
-    @field_validator("overrides", mode="before")
+    @field_validator("overrides", "timings", mode="before")
     @classmethod
-    def _parse_overrides(cls, value: Any) -> Any:
+    def _parse_pairs(cls, value: Any) -> Any:
         return tuple(value.items()) if isinstance(value, Mapping) else value
 
     def scheme(self, layer: str) -> Scheme:
@@ -122,6 +126,11 @@ class Recipe(Value):
         if left_in_float or layer == EMBEDDING or isinstance(activations, Static):
             return Scheme(weights)
         return Scheme(weights, activations)
+
+    @property
+    def mixes(self) -> bool:
+        """Whether a limit on size or speed chooses its formats."""
+        return bool(self.max_mb or self.min_decode_tok_s)
 
     @property
     def methods(self) -> list[Method]:
@@ -176,7 +185,9 @@ class Recipe(Value):
         parts += [f"{spell_format(plain.scheme(layer).weights)} {label}" for layer, label in _TABLES.items()]
         parts += [f"{pattern} in {spell_format(weights)}" for pattern, weights in self.overrides]
         parts += [f"{self.kv_cache} KV cache"] if self.kv_cache else []
-        parts += [f"then mixed to fit {self.max_mb:g} MB"] if self.max_mb else []
+        limits = [f"fit {self.max_mb:g} MB"] if self.max_mb else []
+        limits += [f"decode {self.min_decode_tok_s:g} tokens a second"] if self.min_decode_tok_s else []
+        parts += [f"then mixed to {' and '.join(limits)}"] if limits else []
         steps = {
             "rotation": self.rotation,
             "scaling": self.scaling,
@@ -207,6 +218,14 @@ def with_fused_methods(recipe: Recipe) -> Recipe:
 
 
 _FUSED = with_fused_methods(_BEST)
+_FAST = _FUSED.replace(weights=Int(4), head=Int(4), activations=Int(8))
+
+
+def is_fast(recipe: Recipe) -> bool:
+    """Whether it has the formats and transforms that `fast` starts from."""
+    return all(getattr(recipe, each) == getattr(_FAST, each) for each in ("weights", "head", "activations", "rotation"))
+
+
 PRESETS = {
     "float": Recipe(),
     "int8": Recipe(weights=Int(8), activations=Int(8)),
@@ -222,6 +241,7 @@ PRESETS = {
     "qlora": _INT4.replace(rounding=GPTQ(), adapter=QLoRA()),
     "auto": _BEST,
     "thorough": _BEST.replace(rounding=_BEST.rounding.replace(windows=200)),
+    "fast": _FAST,
     "8a8w": _QUALCOMM.replace(activations=Static(8)),
     "16a8w": _QUALCOMM,
     "16a4w": _QUALCOMM.replace(weights=Int(4), rounding=GPTQ()),
@@ -230,7 +250,7 @@ PRESETS = {
 for _type in ("q8_0", "q6_k", "q5_k", "q4_k", "iq4_nl", "q4_0", "q3_k", "q2_k"):
     PRESETS[_type] = _FUSED.replace(weights=_type, target="gguf")
 PRESETS |= {each: _FUSED.replace(weights=each, activations=each) for each in ("nvfp4", "mxfp4")}
-SIZED = ("auto", "thorough")
+SIZED = ("auto", "thorough", "fast")
 
 RecipeLike = Recipe | str | Path | Mapping[str, Any]
 
@@ -258,11 +278,14 @@ def _with_adapter_bits(fields: dict[str, Any]) -> dict[str, Any]:
     return fields
 
 
-def within(recipe: RecipeLike, max_mb: float | None, target: str | None = None) -> RecipeLike:
-    """Gives a size limit and a target to the presets that are meant for them, and to no other recipe."""
+def within(
+    recipe: RecipeLike, max_mb: float | None, target: str | None = None, min_decode_tok_s: float | None = None
+) -> RecipeLike:
+    """Gives limits and a target to the presets that are meant for them, and to no other recipe."""
     fields = {"preset": recipe} if recipe in SIZED else recipe
     is_sized = isinstance(fields, Mapping) and fields.get("preset") in SIZED
-    return {"max_mb": max_mb, "target": target, **fields} if is_sized and isinstance(fields, Mapping) else recipe
+    given = {"max_mb": max_mb, "target": target, "min_decode_tok_s": min_decode_tok_s}
+    return {**given, **fields} if is_sized and isinstance(fields, Mapping) else recipe
 
 
 def _preset(name: str) -> Recipe:

@@ -25,6 +25,7 @@ class Program(ABC):
     def __init__(self, folder: Path) -> None:
         self.folder, self.manifest = folder, (manifest := read_manifest(folder))
         self.context, self.prefill, self.vocabulary = manifest["context"], manifest["prefill"], manifest["vocabulary"]
+        self._rewinds_within, self._fed = manifest.get("rewinds_within", self.context), list[int]()
 
     @abstractmethod
     def _call(self, tokens: Sequence[int], start: int) -> Tensor:
@@ -39,8 +40,11 @@ class Program(ABC):
 
     def _calls(self, tokens: Sequence[int], start: int) -> Iterator[Tensor]:
         self.check_room(start + len(tokens))
+        if 0 < start < len(self._fed) > self._rewinds_within:  # a ring or a recurrent state has moved on
+            self.feed(self._fed[:start], 0)
         for offset in range(0, len(tokens), self.prefill):
-            yield self._call(tokens[offset : offset + self.prefill], start + offset)
+            self._fed[start + offset :] = chunk = tokens[offset : offset + self.prefill]
+            yield self._call(chunk, start + offset)
 
     def feed(self, tokens: Sequence[int], start: int) -> Tensor:
         """The logits [V] after the last token."""

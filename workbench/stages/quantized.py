@@ -1,6 +1,6 @@
 """The prepare and convert stages: two ways to run the same codes in PyTorch."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 
 import torch
@@ -9,12 +9,13 @@ from torch import Tensor, nn
 from workbench.base.quiet import quiet_imports
 from workbench.formats import NF4, Blocks, Codebook, Format, Int, Scheme
 from workbench.formats.codes import Codes, centred, grouped, nearest_levels
+from workbench.formats.rounding import round_weight
 from workbench.model.architecture import HEAD
 from workbench.recipes.plan import Plan
 from workbench.stages.gpu import KernelLinear, uses_gpu_kernel
 from workbench.stages.layers import Adapted, Derived, FloatLayers, Linear, RoundTokens, Table, straight_through
 
-_WEIGHTS_AT_ONCE = 2**27
+_WEIGHTS_AT_ONCE, _TABLE_VALUES_AT_ONCE = 2**27, 2**24
 
 
 class Slices(nn.ModuleList):
@@ -40,6 +41,17 @@ class FakeQuantizedLinear(Linear):
 
     def effective_weight(self) -> Tensor:
         return straight_through(self.weight, self.snap(self.weight.detach()))
+
+
+class RoundRows(nn.Module):
+    """Rounds the rows of a table as they are looked up, since the whole can be larger than the rest of the model."""
+
+    def __init__(self, format: Format) -> None:
+        super().__init__()
+        self.format = format
+
+    def forward(self, rows: Tensor) -> Tensor:
+        return round_weight(rows.flatten(0, -2), self.format).dequantize().view(rows.shape)
 
 
 class CacheRounded(Derived):
@@ -77,6 +89,15 @@ class PreparedLayers(CacheRounded):
             factors = self.adapters[f"{name}.A"], self.adapters[f"{name}.B"]
             return Adapted(layer, *(self.factor(f) if isinstance(f, Codes) else Linear(f, None) for f in factors))
         return layer
+
+    def online(self, site: str) -> nn.Module:
+        return RoundRows(self.plan.tables[site]) if site in self.plan.tables else super().online(site)
+
+    def table_codes(self, path: str) -> Iterator[Codes]:
+        """Of one of the plan's `tables`, a run of rows at a time."""
+        table = self.checkpoint.stored(f"{path}.weight")
+        runs = table.split(_TABLE_VALUES_AT_ONCE // table.shape[1])
+        return (round_weight(rows.float(), self.plan.tables[path]) for rows in runs)
 
     def factor(self, codes: Codes) -> nn.Module:
         """Half of an int8 adapter."""

@@ -19,7 +19,7 @@ from workbench.formats import Format, Int
 from workbench.model.architecture import HEAD, Architecture
 from workbench.model.checkpoint import Checkpoint
 from workbench.recipes.plan import Plan
-from workbench.recipes.recipe import Recipe, is_auto, with_fused_methods
+from workbench.recipes.recipe import Recipe, is_auto, is_fast, with_fused_methods
 from workbench.targets.folder import read_manifest
 from workbench.targets.text_check import transformers_fault
 
@@ -30,11 +30,12 @@ EXECUTORCH_VERSION = "1.7.0"
 FUSED = {"qkv_proj": ("q_proj", "k_proj", "v_proj"), "gate_up_proj": ("gate_proj", "up_proj")}
 _WHY_ON_CPU = {
     "embedding.*|flip": "{0} has no lookup in a table of this format",
-    "custom_.*sdpa|update_cache|choose_qparams.*|quantize_per_token": "{0} has no attention with a cache, so it runs "
-    "in ExecuTorch's own kernels",
+    "gated_delta_rule": "{0} has no recurrent state, so it runs in ExecuTorch's own kernel",
+    "custom_.*sdpa|update_cache.*|index_select|choose_qparams.*|quantize_per_token": "{0} has no attention with a "
+    "cache, so it runs in ExecuTorch's own kernels",
     "fast_hadamard_transform": "{0} has no Hadamard transform, and a matrix of this size would be slower",
     "arange|sym_size|_local_scalar_dense|_to_copy|et_view|view_copy|select_copy|unsqueeze_copy|add|sub|ge|le|lt|"
-    "bitwise_and|where|scalar_tensor|cos|sin": "it works on positions or shapes, which {0} leaves to the runtime",
+    "gt|remainder|bitwise_and|where|scalar_tensor|cos|sin": "it works on positions or shapes, which {0} leaves to the runtime",
 }
 
 
@@ -167,10 +168,17 @@ class Target(ABC):
         """The fields that `auto` has for this target, if XNNPACK's will not do."""
         return None
 
+    def formats_of_fast(self, architecture: Architecture) -> dict[str, Any] | None:
+        """The same for `fast`."""
+        return self.formats_of_auto(architecture)
+
     def fit(self, recipe: Recipe, architecture: Architecture) -> Recipe:
         """What a recipe that names this target stands for."""
-        formats = is_auto(recipe) and self.formats_of_auto(architecture)
-        return with_fused_methods(recipe).replace(**formats) if formats else recipe
+        if is_fast(recipe) and (formats := self.formats_of_fast(architecture)):
+            return with_fused_methods(recipe).replace(**{"head": "auto"} | formats)
+        if is_auto(recipe) and (formats := self.formats_of_auto(architecture)):
+            return with_fused_methods(recipe).replace(**formats)
+        return recipe
 
     def choices(self, plan: Plan, layer: str) -> list[Format]:
         """The formats that `max_mb` can give a layer."""

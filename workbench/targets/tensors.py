@@ -59,19 +59,30 @@ def float_matrix(layers: PreparedLayers, members: list[str], dtype: torch.dtype)
     return (weight.mT if is_transposed else weight).to(dtype).contiguous()
 
 
-def other_tensors(layers: PreparedLayers, part: str, dtype: torch.dtype, with_towers: bool = True) -> dict[str, Tensor]:
-    """A block's other tensors. The head's file takes all that are in no block, a model's other towers too."""
+def other_tensors(layers: PreparedLayers, part: str, dtype: torch.dtype, for_gguf: bool = False) -> dict[str, Tensor]:
+    """A block's other tensors. The head's file takes all that are in no block, a model's other towers too.
+
+    A GGUF file has no towers, and packs the plan's tables itself.
+    """
     checkpoint, architecture = layers.checkpoint, layers.architecture
     ours = {architecture.locate(f"{layer}.weight").name for layer in architecture.matrices()}
+    ours |= {f"{path}.weight" for path in layers.plan.tables if for_gguf}
     prefixes = {block: f"{architecture.path(block)}." for block in architecture.blocks}
     of_text = architecture.floats.keys() | {
         architecture.locate(f"{each}.bias").name for each in architecture.matrices()
     }
-    names = (name for name in checkpoint.shapes if name not in ours and (with_towers or name in of_text))
+    names = (name for name in checkpoint.shapes if name not in ours and (name in of_text or not for_gguf))
     here = (name for name in names if next((b for b, each in prefixes.items() if name.startswith(each)), HEAD) == part)
-    tensors = {name: checkpoint.stored(name).clone(memory_format=torch.contiguous_format) for name in here}
+    tensors = {name: _as_scored(layers, name) for name in here}
     changed = _in_new_basis(layers, part) if layers.has_new_basis else {}
     return tensors | {name: each.to(dtype).contiguous() for name, each in changed.items()}
+
+
+def _as_scored(layers: PreparedLayers, name: str) -> Tensor:
+    stored = layers.checkpoint.stored(name)
+    if (path := name.removesuffix(".weight")) in layers.plan.tables:
+        return torch.cat([codes.dequantize().to(stored.dtype) for codes in layers.table_codes(path)])
+    return stored.clone(memory_format=torch.contiguous_format)
 
 
 def _in_new_basis(layers: PreparedLayers, part: str) -> dict[str, Tensor]:

@@ -100,7 +100,7 @@ class Texts:
     def seen_by(self, plan: Plan) -> list[Windows]:
         """The calibration text that a plan reads, the largest reading first."""
         recipe, seen = plan.recipe, []
-        if recipe.rounding.reads_text or recipe.scaling or recipe.max_mb or plan.merges:
+        if recipe.rounding.reads_text or recipe.scaling or recipe.mixes or plan.merges:
             seen.append(self.for_rounding(plan))
         if plan.static:
             seen.append(self.for_ranges())

@@ -23,6 +23,7 @@ from workbench.toolkit.training import Run
 # and otherwise the layer's.
 _RATE_OF_A, _RATE_OF_B, _QAT_RATE = 0.025, 0.008, 0.001
 _AFTER_CALIBRATION = 0.3  # of those rates. Little error is left to undo, and the noise of a full step would hide it.
+_INSIDE_THE_ROUNDING = 2, 3  # times the rates of A and B, since a weight must cross to another code to have any effect
 _RATE_OF_SCALES = 3e-4  # of each scale
 _OFF_THE_EDGE = 0.9
 
@@ -141,13 +142,14 @@ def train_adapters(
     generator, rates = torch.Generator().manual_seed(options.seed), {}
     adapters: dict[str, Tensor] = {}
     share = _AFTER_CALIBRATION if plan.recipe.rounding.compensates and not options.data else 1
+    of_a, of_b = _INSIDE_THE_ROUNDING if plan.merges_exactly else (share, share)
     for layer, rank in plan.ranks.items():
         rows, columns = plan.shapes[layer]
         first = torch.randn(rank, columns, generator=generator) / columns**0.5
         adapters |= {f"{layer}.A": first.to(source.device), f"{layer}.B": torch.zeros(rows, rank, device=source.device)}
         if layer in plan.fitted_ranks:
             adapters |= {f"{layer}.{factor}": codes(layer).nested[factor].clone() for factor in "AB"}
-        rates[f"{layer}.A"] = options.learning_rate or share * _RATE_OF_A / columns**0.5
-        rates[f"{layer}.B"] = options.learning_rate or share * _RATE_OF_B * _typical(source.weight(layer))
+        rates[f"{layer}.A"] = options.learning_rate or of_a * _RATE_OF_A / columns**0.5
+        rates[f"{layer}.B"] = options.learning_rate or of_b * _RATE_OF_B * _typical(source.weight(layer))
     kind = _Merging if plan.merges_exactly else _Frozen
     return adapters, _train(run, adapters, rates, kind(source, plan, codes, adapters))

@@ -1,9 +1,11 @@
-"""Mixed precision: the format of each layer that gives the least predicted KL within a size budget."""
+"""Mixed precision: the format of each layer that gives the least predicted KL within limits on size and speed."""
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import lru_cache, partial
 from itertools import compress
 from typing import TYPE_CHECKING, Any
 
@@ -65,29 +67,64 @@ def _planned_mb(work: Workspace) -> float:
 
 
 def check_budget(work: Workspace) -> None:
-    target = mixed_for(plan := work.draft)
-    if (budget := plan.recipe.max_mb) is None:
+    target, recipe = mixed_for(plan := work.draft), plan.recipe
+    if not recipe.mixes:
         return
     if refusal := target.refusal(plan) or (
-        not choices(plan) and "No quantized layer is left that it has a choice for."
+        not (any(shares_of_time(plan).values()) if recipe.min_decode_tok_s else choices(plan))
+        and "No quantized layer is left that it has a choice for."
     ):
-        raise UserError(f"`max_mb` mixes formats for {target.title}. {refusal}")
-    smallest = _planned_mb(work) + sum(min(sizes.values()) for sizes in _sets(plan).values())
-    if smallest > budget:
-        raise UserError(f"No mix fits in {budget:g} MB. Allow {np.ceil(smallest * 100) / 100:g} MB or more.")
+        limit = "max_mb" if recipe.max_mb else "min_decode_tok_s"
+        raise UserError(f"`{limit}` mixes formats for {target.title}. {refusal}")
+    smallest = (planned := _planned_mb(work)) + sum(min(sizes.values()) for sizes in _sets(plan).values())
+    if recipe.max_mb and smallest > recipe.max_mb:
+        raise UserError(f"No mix fits in {recipe.max_mb:g} MB. Allow {np.ceil(smallest * 100) / 100:g} MB or more.")
+    if recipe.min_decode_tok_s and recipe.timings:
+        quickest = _solve(plan, partial(_seconds, plan), planned, ignores_speed=True)
+        if (rate := predicted_rate(plan, quickest)) < recipe.min_decode_tok_s:
+            within = f" within {recipe.max_mb:g} MB" if recipe.max_mb else ""
+            raise UserError(
+                f"No mix{within} decodes {recipe.min_decode_tok_s:g} tokens a second. Ask for {int(rate)} or fewer."
+            )
 
 
-def solve_knapsack(costs: np.ndarray, members: np.ndarray, weights: np.ndarray, room: float) -> Iterator[np.ndarray]:
-    """Which options to take, one from each row of `members`, for the least cost."""
+def solve_knapsack(
+    costs: np.ndarray, members: np.ndarray, limits: Sequence[tuple[np.ndarray, float]]
+) -> Iterator[np.ndarray]:
+    """Which options to take, one from each row of `members`, for the least cost. A limit has weights and their room."""
     from scipy.optimize import LinearConstraint, milp
 
     solution = milp(
         1e3 * costs / (costs.mean() or 1),
-        constraints=[LinearConstraint(members, 1, 1), LinearConstraint(weights, ub=room + 1e-3)],
+        constraints=[LinearConstraint(members, 1, 1), *(LinearConstraint(w, ub=room + 1e-3) for w, room in limits)],
         integrality=np.ones(len(costs)),
         options={"mip_rel_gap": 1e-3},
     )
     yield solution.x > 0.5
+
+
+@lru_cache(maxsize=1)
+def shares_of_time(plan: Plan) -> dict[str, float]:
+    """Of each layer that has a choice, by how many of its weights a token is multiplied by. They add up to 1."""
+    architecture, counts = plan.architecture, dict[str, float]()
+    experts = architecture.settings.get("num_experts_per_tok") or 1
+    for layer in choices(plan):
+        used = experts / architecture.banks[0].count if architecture.is_expert(layer) else layer != EMBEDDING
+        counts[layer] = used * math.prod(plan.shapes[layer])
+    total = sum(counts.values()) or 1
+    return {layer: count / total for layer, count in counts.items()}
+
+
+def _seconds(plan: Plan, layer: str, format: Format) -> float:
+    """A layer's share of a token's time. What takes as long in any format is shared out too."""
+    if (rate := dict(plan.recipe.timings).get(str(format))) is None:
+        raise UserError(f"The recipe's `timings` lack {format}. Measure them with `study.time_formats`.")
+    return shares_of_time(plan)[layer] / rate
+
+
+def predicted_rate(draft: Plan, chosen: Mapping[str, Format]) -> float:
+    """Tokens a second in decode."""
+    return 1 / sum(_seconds(draft, *each) for each in chosen.items())
 
 
 def sensitivity(work: Workspace, basis: Step[FloatLayers]) -> Step[Sensitivities]:
@@ -110,7 +147,7 @@ def mix(work: Workspace, measured: Step[Sensitivities]) -> Step[dict[str, Format
     """The format of each layer that had a choice."""
     plan, planned = work.draft, _planned_mb(work)
     key = digest(measured.key, plan.recipe.max_mb, planned, plan.describe(), plan.added_bits)
-    key = digest(key, version_of(".targets", "scipy"))
+    key = digest(key, plan.recipe.min_decode_tok_s, plan.recipe.timings, version_of(".targets", "scipy"))
 
     def get() -> dict[str, Format]:
         return parse_formats(work.store.json("mixes", key, lambda: choose_formats(plan, measured.get(), planned)))
@@ -120,16 +157,28 @@ def mix(work: Workspace, measured: Step[Sensitivities]) -> Step[dict[str, Format
 
 def choose_formats(plan: Plan, sensitivity: Mapping[str, Mapping[str, float]], planned_mb: float) -> dict[str, str]:
     """`planned_mb` is the size of the plan as it is."""
-    assert plan.recipe.max_mb is not None
-    sizes = _sets(plan)
+    chosen = _solve(plan, lambda layer, format: sensitivity[layer][str(format)], planned_mb)
+    return {layer: spell_in_full(format) for layer, format in chosen.items()}
+
+
+def _solve(
+    plan: Plan, cost: Callable[[str, Format], float], planned_mb: float, ignores_speed: bool = False
+) -> dict[str, Format]:
+    recipe, sizes, limits = plan.recipe, _sets(plan), []
     options = [(layers, format) for layers, formats in sizes.items() for format in formats]
-    costs = np.array([sum(sensitivity[layer][str(format)] for layer in layers) for layers, format in options])
+
+    def totals(of_layer: Callable[[str, Format], float]) -> np.ndarray:
+        return np.array([sum(of_layer(layer, format) for layer in layers) for layers, format in options])
+
+    # In bytes and in millionths of the time allowed, so that the solver's tolerance is far less than one.
+    if recipe.max_mb:
+        added = np.array([sizes[layers][format] for layers, format in options])
+        limits.append((1e6 * added, 1e6 * (recipe.max_mb - planned_mb)))
+    if recipe.min_decode_tok_s and not ignores_speed:
+        limits.append((1e6 * recipe.min_decode_tok_s * totals(partial(_seconds, plan)), 1e6))
     members = np.array([[layers is each for each, _ in options] for layers in sizes], float)
-    # In bytes, so that the solver's tolerance is far less than one.
-    room = 1e6 * (plan.recipe.max_mb - planned_mb)
-    weights = np.array([1e6 * sizes[layers][format] for layers, format in options])
-    (taken,) = stream(f"{__name__}:solve_knapsack", costs, members, weights, room)  # HiGHS prints to standard output
-    return {layer: spell_in_full(format) for layers, format in compress(options, taken) for layer in layers}
+    (taken,) = stream(f"{__name__}:solve_knapsack", totals(cost), members, limits)  # HiGHS prints to standard output
+    return {layer: format for layers, format in compress(options, taken) for layer in layers}
 
 
 def describe_choice(plan: Plan, sensitivity: Mapping[str, Mapping[str, float]]) -> list[dict[str, Any]]:

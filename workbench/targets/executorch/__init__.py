@@ -21,8 +21,8 @@ _FOR_TRANSFORMERS = "tokenizer.4.0.0.json"  # transformers prefers a file that i
 
 
 def vectors(architecture: Architecture, part: str | None = None) -> dict[str, int]:
-    """The norms' gains and the biases of one part or of all, with their lengths."""
-    norms = (name for name in architecture.roles.norms if part in (None, part_of(name)))
+    """The biases of one part or of all, and the gains of the norms in our own decoder, with their lengths."""
+    norms = (name for name in architecture.roles.norms if part in (None, part_of(name)) and not architecture.traced)
     gains = {f"{name}.weight": architecture.floats[f"{architecture.path(name)}.weight"] for name in norms}
     shapes = architecture.matrices(part)
     return gains | {f"{layer}.bias": rows for layer, (rows, _) in shapes.items() if architecture.has_bias(layer)}
@@ -33,9 +33,13 @@ class ExecuTorch(Target):
     own_tokenizer: bool = False  # the app does not use the runner's
 
     def refusal(self, plan: Plan) -> str | None:
-        if reason := plan.architecture.why_not_llama:
-            return f"{self.title} takes only models of the Llama kind, and {reason}. Use the target gguf."
-        return self.format_refusal(plan)
+        return self.model_refusal(plan.architecture) or self.format_refusal(plan)
+
+    def model_refusal(self, architecture: Architecture) -> str | None:
+        if reason := architecture.why_not_llama:
+            others = "gguf" if isinstance(architecture.traced, str) else "xnnpack or gguf"
+            return f"{self.title} takes only models of the Llama kind, and {reason}. Use the target {others}."
+        return None
 
     @abstractmethod
     def format_refusal(self, plan: Plan) -> str | None:

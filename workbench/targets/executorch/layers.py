@@ -1,5 +1,6 @@
 """The decoder's layers as exported programs run them: fused, and inside the delegate wherever it can take them."""
 
+from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,14 +10,14 @@ from torch import Tensor, nn
 
 from workbench.formats import Int
 from workbench.formats.codes import Codes
-from workbench.model.architecture import HEAD
+from workbench.model.architecture import HEAD, part_of
+from workbench.model.llama_kind import LlamaKind
 from workbench.recipes.plan import Plan
 from workbench.stages.hadamard import hadamard_matrix
 from workbench.stages.layers import Adapted, Linear, Table
 from workbench.stages.quantized import PreparedLayers, torchao_tensor
 from workbench.targets.executorch import vectors
 from workbench.targets.executorch.xnnpack import DENSE_HADAMARD
-from workbench.targets.target import FUSED
 
 Weights = Mapping[str, Tensor | Codes]  # by Hugging Face parameter name
 BRIDGE = "bridge.weight"
@@ -111,19 +112,21 @@ class Columns(nn.Module):
         return self.products.latest[..., self.columns]
 
 
-def fuse(weights: Weights) -> Weights:
-    """Stack projections that read one input and have one format, so that they run as one product."""
+def fusions(plan: Plan, part: str) -> dict[str, list[str]]:
+    """Layers that read one input and have one format run as one product. Its name comes from the first of them."""
+    alike, architecture = defaultdict(list), plan.architecture
+    for index, group in enumerate(architecture.groups):
+        for layer in group if part_of(group[0]) == part else ():
+            alike[index, plan.schemes[layer], architecture.has_bias(layer)].append(layer)
+    return {f"{members[0]}.fused": members for members in alike.values() if members[1:]}
+
+
+def _fuse(weights: Weights, fused_layers: dict[str, list[str]]) -> Weights:
     result = dict(weights)
-    for fused, members in FUSED.items():
-        for first in [name for name in weights if name.endswith(f".{members[0]}.weight")]:
-            owner = first.removesuffix(f".{members[0]}.weight")
-            if len({getattr(weights[f"{owner}.{member}.weight"], "format", None) for member in members}) > 1:
-                continue
-            for role in ("weight", "bias") if f"{owner}.{members[0]}.bias" in weights else ("weight",):
-                stack: list[Any] = [result.pop(f"{owner}.{member}.{role}") for member in members]
-                result[f"{owner}.{fused}.{role}"] = (
-                    Codes.concatenate(stack) if isinstance(stack[0], Codes) else torch.cat(stack)
-                )
+    for fused, members in fused_layers.items():
+        for role in ("weight", "bias") if f"{members[0]}.bias" in weights else ("weight",):
+            stack: list[Any] = [result.pop(f"{member}.{role}") for member in members]
+            result[f"{fused}.{role}"] = Codes.concatenate(stack) if isinstance(stack[0], Codes) else torch.cat(stack)
     return result
 
 
@@ -141,7 +144,7 @@ def part_weights(layers: PreparedLayers, part: str) -> Weights:
         weights[name] = vector
     if part == HEAD and (bridge := layers.bridge()) is not None:
         weights[BRIDGE] = bridge
-    return fuse(weights)
+    return _fuse(weights, fusions(plan, part))
 
 
 class ExportLayers:
@@ -150,8 +153,11 @@ class ExportLayers:
     has_hadamard_kernel = True
 
     def __init__(self, plan: Plan, weights: Weights) -> None:
-        self.plan, self.architecture, self.weights = plan, plan.architecture.llama, weights
-        self._products = Products()
+        self.plan, self.weights, self._products = plan, weights, defaultdict[str, Products](Products)
+
+    @property
+    def architecture(self) -> LlamaKind:
+        return self.plan.architecture.llama
 
     def tensor(self, name: str) -> Tensor:
         tensor = self.weights[name]
@@ -170,13 +176,10 @@ class ExportLayers:
     def _base(self, name: str) -> nn.Module:
         if f"{name}.weight" in self.weights:
             return self._linear(name)
-        owner, _, projection = name.rpartition(".")
-        fused, members = next((fused, members) for fused, members in FUSED.items() if projection in members)
-        shapes = self.plan.shapes
-        widths = [shapes[f"{owner}.{member}"][0] for member in members]
-        index = members.index(projection)
+        fused, members = next(each for each in fusions(self.plan, part_of(name)).items() if name in each[1])
+        widths, index = [self.plan.shapes[member][0] for member in members], members.index(name)
         columns = slice(sum(widths[:index]), sum(widths[: index + 1]))
-        return Columns(None if index else self._linear(f"{owner}.{fused}"), columns, self._products)
+        return Columns(None if index else self._linear(fused), columns, self._products[fused])
 
     def _linear(self, name: str) -> nn.Module:
         weight = self.weights[f"{name}.weight"]
@@ -193,14 +196,11 @@ class ExportLayers:
     def norm(self, name: str) -> nn.Module:
         return DelegatedNorm(self.tensor(f"{name}.weight"), self.architecture.norm_eps)
 
-    def online(self, site: str) -> nn.Module:
-        a = self.architecture
+    def online(self, site: str, shape: tuple[int, ...] | None = None) -> nn.Module:
+        """`shape` is that of the activations there, if they are not our own decoder's."""
         if site == HEAD and BRIDGE in self.weights:
             return Linear(self.tensor(BRIDGE), None)
         if site not in self.plan.hadamards:
             return nn.Identity()
-        return BlockHadamard(
-            self.plan.hadamards[site],
-            (1, a.width) if site == HEAD else a.shape_at(site),
-            self.has_hadamard_kernel,
-        )
+        shape = shape or ((1, self.architecture.width) if site == HEAD else self.architecture.shape_at(site))
+        return BlockHadamard(self.plan.hadamards[site], shape, self.has_hadamard_kernel)

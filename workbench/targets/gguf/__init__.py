@@ -52,10 +52,14 @@ class GGUF(Target):
         is_wide = all(inputs % 256 == 0 for _, inputs in architecture.matrices().values())
         return {"weights": Blocks("q4_k" if is_wide else "iq4_nl")}
 
+    def formats_of_fast(self, architecture: Architecture) -> dict[str, Any]:
+        """llama.cpp has repacked kernels for this type on both x86 and Arm."""
+        return {"weights": Blocks("q4_0")}
+
     def fit(self, recipe: Recipe, architecture: Architecture) -> Recipe:
         """A layer whose inputs llama.cpp wants in another order cannot have scales that 256 of them share."""
         recipe = super().fit(recipe, architecture)
-        if architecture.family in FAMILIES and isinstance(weights := recipe.weights, Blocks) and not recipe.max_mb:
+        if architecture.family in FAMILIES and isinstance(weights := recipe.weights, Blocks) and not recipe.mixes:
             runs = {layer: family_of(architecture).moved_inputs(layer) for layer in architecture.linears}
             kinds = {layer.split(".", 3)[3] for layer, run in runs.items() if run and run % span(weights)}
             added = [(kind, in_groups_of_32(weights)) for kind in sorted(kinds)]
@@ -74,7 +78,7 @@ class GGUF(Target):
             return f"llama.cpp would misread this model, which has {obstacle}. Use the target compressed-tensors."
         if reason := needs_an_online_step(plan, self):
             return reason
-        open_to_choice = plan.recipe.max_mb and not plan.chosen
+        open_to_choice = plan.recipe.mixes and not plan.chosen
         for layer, (weights, activations) in plan.schemes.items():
             type = weights and stored_as(weights, plan.shapes[layer][1])
             if (weights and not type) or activations not in ((None, Int(8), type.for_inputs) if type else (None,)):
@@ -85,6 +89,8 @@ class GGUF(Target):
                 )
             if type and (run := family.moved_inputs(layer)) and run % span(type) and not open_to_choice:
                 return f"llama.cpp reorders the inputs of {layer} in runs of {run}, which {type} cannot. Override it."
+        for path in (path for path, each in plan.tables.items() if not stored_as(each, architecture.tables[path][1])):
+            return f"llama.cpp has no type for {path} in {plan.tables[path]}. Give the embedding another format."
         return self.split_refusal(plan)
 
     def choices(self, plan: Plan, layer: str) -> list[Format]:
@@ -119,9 +125,11 @@ class GGUF(Target):
 
         a, code = plan.architecture, version_of(".targets.gguf", "gguf", "transformers")
         key = digest(checkpoint.tokenizer_key, checkpoint.settings_key, checkpoint.label, a.vocabulary, code)
-        in_tables = sum(a.floats.get(f"{path}.weight", 0) for path in a.tables)
+        in_tables = sum(rows * columns for path, (rows, columns) in a.tables.items() if path not in plan.tables)
+        packed = ((stored_as(each, a.tables[path][1]) or each, a.tables[path]) for path, each in plan.tables.items())
         tensors = len({self.stored_with(plan, layer) for layer in plan.shapes}) + len(a.floats) + len(a.biased)
-        others = 4 * (a.float_values - in_tables) + checkpoint.float_bits / 8 * in_tables + _BYTES_OF_SETTINGS
+        others = 4 * (plan.float_values - in_tables) + checkpoint.float_bits / 8 * in_tables + _BYTES_OF_SETTINGS
+        others += sum(type.stored_bits(*shape) for type, shape in packed) / 8
         others += _BYTES_PER_TENSOR * (tensors + len(a.banks)) + store.json("vocabulary sizes", key, measure)
         return self.matrices_mb(plan, checkpoint) + others / 1e6
 

@@ -91,8 +91,13 @@ def _tensors(layers: PreparedLayers, part: str) -> Iterator[tuple[str, Tensor, s
         type = weights and stored_as(weights, inputs)
         each = [pack(layers.codes(layer), type) if type else layers.weight(layer).to(dtype) for layer in members]
         yield text_name(name), joined(plan, members, each), type.name.upper() if type else _FLOATS[dtype]
+    for path, format in plan.tables.items() if part == HEAD else ():
+        type = stored_as(format, architecture.tables[path][1])
+        assert type
+        packed = torch.cat([pack(codes, type) for codes in layers.table_codes(path)])
+        yield text_name(f"{path}.weight"), packed, type.name.upper()
     tables = {f"{path}.weight" for path in architecture.tables}
-    for name, tensor in other_tensors(layers, part, torch.float32, with_towers=False).items():
+    for name, tensor in other_tensors(layers, part, torch.float32, for_gguf=True).items():
         own = dtype if part == HEAD and name in tables else torch.float32  # most of its operators take only fp32
         yield text_name(name), tensor.to(own), _FLOATS[own]
 

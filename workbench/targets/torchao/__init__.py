@@ -57,7 +57,7 @@ class TorchAO(CheckpointTarget):
         scheme, recipe = block_scheme(plan), plan.recipe
         if plan.static or recipe.kv_cache:
             return "A stock loader has no static activations, and chooses its own KV cache. Leave those out."
-        if recipe.max_mb:
+        if recipe.mixes:
             return "`max_mb` mixes formats, and a torchao checkpoint has one. Use the target compressed-tensors."
         if plan.hadamards:
             return "A stock loader runs no Hadamard transforms. Use only fused rotations: use=('R1', 'R2')."

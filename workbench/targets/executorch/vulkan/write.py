@@ -12,7 +12,7 @@ from workbench.formats import Int
 from workbench.formats.codes import Codes
 from workbench.stages.layers import Linear
 from workbench.stages.quantized import Slices, torchao_tensor
-from workbench.targets.executorch.attention import FloatAttention
+from workbench.targets.executorch.attention import CachedAttention
 from workbench.targets.executorch.kernels import load_kernels
 from workbench.targets.executorch.layers import ExportLayers
 from workbench.targets.executorch.whole import WholeModel, write_whole
@@ -67,7 +67,7 @@ class VulkanLayers(ExportLayers):
         return _Norm(self.tensor(f"{name}.weight"), self.architecture.norm_eps)
 
 
-class VulkanAttention(FloatAttention):
+class VulkanAttention(CachedAttention):
     def forward(self, queries: Tensor, keys: Tensor, values: Tensor, start: int, mask: Any, scale: Any) -> Tensor:
         factor = scale * queries.shape[-1] ** 0.5  # the kernel always divides by the root of the head size
         return super().forward(queries if abs(factor - 1) < 1e-6 else queries * factor, keys, values, start, None, None)

@@ -58,9 +58,7 @@ def _laid_out(constant: Constant, sizes: list[int], scalar_type: Any) -> str:
     return _hash(f"{constant.key}{sizes}{int(scalar_type)}".encode())
 
 
-def save_template(
-    traced: ExportedProgram, stand_ins: Mapping[str, Constant], reads: list[str], writes: list[str], folder: Path
-) -> None:
+def save_template(traced: ExportedProgram, stand_ins: Mapping[str, Constant], folder: Path) -> None:
     """Lower a piece, and record which of its constants are the stand-ins for which weights."""
     from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
     from executorch.backends.xnnpack.utils.configs import get_xnnpack_edge_compile_config
@@ -92,14 +90,24 @@ def save_template(
     }
     save_file(fixed, folder / "fixed.safetensors")
     (folder / "piece.pte").write_bytes(bytes(serialize_pte_binary(PTEFile(program), extract_delegate_segments=True)))
-    (folder / "piece.json").write_text(json.dumps({"slots": slots, "reads": reads, "writes": writes}))
+    (folder / "piece.json").write_text(json.dumps({"slots": slots}))
 
 
 @cache
 def _let_slices_follow_the_length() -> None:
-    """The stock serializer fixes every axis of a slice. XNNPACK reads a size of 0 as "whatever the input has"."""
-    from executorch.backends.xnnpack.operators.node_visitor import _node_visitor_dict
+    """The stock serializer fixes every axis of a slice. XNNPACK reads a size of 0 as "whatever the input has".
 
+    A slice that counts from the end can be along the tokens, so it is left to ExecuTorch's own kernel.
+    """
+    from executorch.backends.xnnpack.operators.node_visitor import _node_visitor_dict
+    from executorch.backends.xnnpack.partition.config.generic_node_configs import SliceCopyConfig
+
+    takes = SliceCopyConfig.check_constraints
+
+    def check_constraints(self: Any, node: Any, program: Any) -> bool:
+        return not any(isinstance(each, int) and each < 0 for each in node.args[2:4]) and takes(self, node, program)
+
+    SliceCopyConfig.check_constraints = check_constraints
     visitor = _node_visitor_dict["aten.slice_copy.Tensor"]
     stock = visitor.define_node
 
@@ -117,8 +125,6 @@ class Template:
     program: schema.Program
     fixed: dict[str, Constant]  # by content: the constants that are not weights
     slots: dict[str, str]  # from a stand-in's content to the weight that replaces it
-    reads: list[str]
-    writes: list[str]
 
     @classmethod
     def load(cls, folder: Path) -> "Template":
@@ -129,6 +135,10 @@ class Template:
 
 def _external(key: str) -> schema.ExtraTensorInfo:
     return schema.ExtraTensorInfo(fully_qualified_name=key, location=schema.TensorDataLocation.EXTERNAL)
+
+
+def _is_external(info: schema.ExtraTensorInfo) -> bool:
+    return bool(info.location == schema.TensorDataLocation.EXTERNAL)
 
 
 class Linker:
@@ -148,20 +158,26 @@ class Linker:
     def instruction_count(self) -> int:
         return len(self.plan.chains[0].instructions)
 
-    def append(self, template: Template, weights: Mapping[str, Constant]) -> None:
+    def append(
+        self, template: Template, part: str, weights: Mapping[str, Constant], reads: list[str], writes: list[str]
+    ) -> None:
+        """Later pieces can also read this one's buffers, as "<part>: <buffer>"."""
         plan, piece = self.plan, template.program.execution_plan[0]
         constants = template.fixed | {content: weights[slot] for content, slot in template.slots.items()}
         index = list(range(len(plan.values), len(plan.values) + len(piece.values)))
-        for name, local in zip(template.reads, piece.inputs, strict=True):
+        for name, local in zip(reads, piece.inputs, strict=True):
             index[local] = self.signals.get(name, index[local])
         first = len(plan.values)
         plan.values += [schema.EValue(self._relocate(value.val, index, constants)) for value in piece.values]
+        for local, value in enumerate(piece.values):
+            if (info := getattr(value.val, "extra_tensor_info", None)) and not _is_external(info):
+                self.signals[f"{part}: {info.fully_qualified_name}"] = first + local
 
-        for name, local in zip(template.reads, piece.inputs, strict=True):
+        for name, local in zip(reads, piece.inputs, strict=True):
             if name not in self.signals:
                 plan.inputs.append(first + local)
                 self._write(name, first + local)
-        for name, local in zip(template.writes, piece.outputs, strict=True):
+        for name, local in zip(writes, piece.outputs, strict=True):
             self._write(name, index[local])
         plan.outputs = [index[local] for local in piece.outputs]
         plan.non_const_buffer_sizes[1] = max(plan.non_const_buffer_sizes[1], sum(piece.non_const_buffer_sizes))
@@ -185,12 +201,15 @@ class Linker:
         if not isinstance(value, schema.Tensor):
             return value
         info = value.extra_tensor_info
-        if info and info.location == schema.TensorDataLocation.EXTERNAL:
+        if info and _is_external(info):
             constant = constants[info.fully_qualified_name]
+            if value.sizes:  # a table's stand-in had fewer rows
+                row = torch.Size(value.sizes[1:]).numel() * get_scalar_type(value.scalar_type).itemsize
+                value = replace(value, sizes=[len(constant.data) // row, *value.sizes[1:]])
             key = _laid_out(constant, value.sizes, value.scalar_type)
             self._store(key, constant, TensorLayout(value.scalar_type, value.sizes, value.dim_order))
             return replace(value, extra_tensor_info=_external(key))
-        if info and info.fully_qualified_name:  # a KV cache
+        if info and info.fully_qualified_name:  # a KV cache, or another state
             return replace(value, extra_tensor_info=None, allocation_info=allocate(self.plan, value))
         # The sizes are those of the longest input, whether or not it was traced as a variable.
         return replace(value, shape_dynamism=schema.TensorShapeDynamism.DYNAMIC_BOUND)

@@ -9,12 +9,12 @@ from torch import Tensor
 
 from workbench.base.errors import UserError, first_line
 from workbench.formats.codes import Codes
+from workbench.model.architecture import part_of
 from workbench.stages.layers import Derived, FloatLayers
 from workbench.stages.quantized import ConvertedLayers, PreparedLayers
 from workbench.stages.storage import load_tensors, save_tensors
-from workbench.targets.executorch.layers import BRIDGE, packed_values, part_weights, unpacked_values
+from workbench.targets.executorch.layers import BRIDGE, fusions, packed_values, part_weights, unpacked_values
 from workbench.targets.folder import PROGRAM, weights_file
-from workbench.targets.target import FUSED
 
 
 def find_differences(layers: PreparedLayers, folder: Path, out: Path) -> Iterator[str]:
@@ -50,13 +50,12 @@ def find_differences(layers: PreparedLayers, folder: Path, out: Path) -> Iterato
     save_tensors(different, out)
 
 
-def _apart(layers: FloatLayers, name: str, tensor: Tensor) -> dict[str, Tensor]:
+def _apart(layers: PreparedLayers, name: str, tensor: Tensor) -> dict[str, Tensor]:
     """The projections that were fused into this tensor, if any were."""
-    for fused, members in FUSED.items():
-        if f".{fused}." in name:
-            owner, _, role = name.partition(f".{fused}.")
-            rows = [layers.architecture.matrices()[f"{owner}.{member}"][0] for member in members]
-            return {f"{owner}.{m}.{role}": each.clone() for m, each in zip(members, tensor.split(rows), strict=True)}
+    for fused, members in fusions(layers.plan, part_of(name)).items():
+        if name.startswith(f"{fused}."):
+            rows, role = [layers.plan.shapes[member][0] for member in members], name.removeprefix(fused)
+            return {member + role: each.clone() for member, each in zip(members, tensor.split(rows), strict=True)}
     return {name: tensor}
 
 

@@ -14,95 +14,95 @@ from torch import Tensor
 from torch._export import utils as export_utils
 
 from workbench.base.keys import digest
-from workbench.base.quiet import collector_paused
-from workbench.formats import Format, Int, spell_format
+from workbench.base.quiet import collector_paused, quiet_imports
+from workbench.formats import spell_format
 from workbench.formats.codes import Codes, storable
 from workbench.model.architecture import EMBEDDING, HEAD, part_of
-from workbench.model.llama_kind import LlamaKind
-from workbench.recipes.plan import Plan
-from workbench.targets.executorch import vectors
+from workbench.stages.quantized import PreparedLayers
 from workbench.targets.executorch.kernels import load_kernels
-from workbench.targets.executorch.layers import BRIDGE, Weights, fuse, packed_values, part_weights
+from workbench.targets.executorch.layers import Weights, packed_values
 from workbench.targets.executorch.programs import cpu_operators
 from workbench.targets.executorch.xnnpack import XNNPACK
 from workbench.targets.executorch.xnnpack.linking import Constant, Linker, Template, save_template
-from workbench.targets.executorch.xnnpack.pieces import Piece, build_piece, example_inputs
+from workbench.targets.executorch.xnnpack.llama_pieces import LlamaPieces
+from workbench.targets.executorch.xnnpack.pieces import Pieces, example_inputs
 from workbench.targets.folder import lowering_version
 from workbench.targets.job import Job
 from workbench.targets.target import Lengths
 
+_STAND_IN_ROWS = 64  # of a table that is looked up. The linker gives it its real length.
+
+
+def cut_into_pieces(layers: PreparedLayers, lengths: Lengths) -> Pieces:
+    if not layers.architecture.why_not_llama:
+        return LlamaPieces(layers, lengths)
+    with quiet_imports():
+        from workbench.targets.executorch.xnnpack.traced_pieces import TracedPieces
+    return TracedPieces(layers, lengths)
+
 
 def write_program(job: Job, target: XNNPACK, folder: Path) -> Iterator[dict[str, Any]]:
     """Yields after each part what the manifest says about the program so far."""
-    layers, store, lengths = job.layers, job.store, job.lengths
-    plan, linker, load = layers.plan, Linker(), cache(Template.load)
-    layout: dict[str, Any] = {"first_instructions": {}}
-    for part in plan.architecture.parts:
-        key = _graph_key(plan, part, lengths)
-        template = load(store.folder("templates", key, partial(_lower, plan, part, lengths)))
+    pieces, linker, load = cut_into_pieces(job.layers, job.lengths), Linker(), cache(Template.load)
+    layout: dict[str, Any] = {"first_instructions": {}, "rewinds_within": pieces.rewinds_within()}
+    for part in job.layers.architecture.parts:
+        weights = pieces.weights(part)
+        stored = job.store.folder("templates", graph_key(pieces, part, weights), partial(_lower, pieces, part, weights))
         layout["first_instructions"][part] = linker.instruction_count
-        linker.append(template, part_constants(part, part_weights(layers, part)))
+        reads = [each.name for each in pieces.reads(part)]
+        linker.append(load(stored), part, part_constants(part, weights), reads, pieces.writes(part))
         if part == HEAD:
             linker.write(folder, job.metadata(), target.single_file)
         yield layout | {"cpu_operators": cpu_operators(linker.plan)}
 
 
-def trace(piece: Piece, architecture: LlamaKind, lengths: Lengths) -> torch.export.ExportedProgram:
-    """Symbolic shapes make lowering three times slower, so only a piece that needs them gets them."""
-    inputs, axes = example_inputs(architecture, piece.reads, lengths)
-    with torch.no_grad():
-        return torch.export.export(
-            piece.eval(), inputs, dynamic_shapes=axes if piece.uses_length else None, strict=False
-        )
-
-
-def _lower(plan: Plan, part: str, lengths: Lengths, folder: Path) -> None:
+def _lower(pieces: Pieces, part: str, weights: Weights, folder: Path) -> None:
     load_kernels()
-    weights = _stand_ins(plan, part)
-    piece = build_piece(plan, part, weights, lengths)
+    weights = _stand_ins(pieces, weights)
+    piece, (inputs, axes) = pieces.build(part, weights).eval(), example_inputs(pieces.reads(part), pieces.lengths)
+    # Symbolic shapes make lowering three times slower, so only a piece that needs them gets them.
+    shapes = torch.export.ShapesCollection()
+    for tensor, varying in zip(inputs, axes, strict=True) if pieces.uses_length(part) else ():
+        shapes[tensor] = varying
     # In every pass, torch lists all operators again for each namespace, in case one has been added.
     list_once = patch.object(export_utils, "_materialize_cpp_cia_ops", cache(export_utils._materialize_cpp_cia_ops))
     # This check takes the longest input for the only one. If that fills the cache, torch would fix the position at 0.
     any_position = patch("executorch.extension.llm.custom_ops.custom_ops._validate_update_cache_params")
     with list_once, any_position, collector_paused():
-        traced = trace(piece, plan.architecture.llama, lengths)
-        save_template(traced, part_constants(part, weights), piece.reads, piece.writes, folder)
+        with torch.no_grad():
+            traced = torch.export.export(piece, inputs, dynamic_shapes=shapes, strict=False)
+        save_template(traced, part_constants(part, weights), folder)
 
 
-def _graph_key(plan: Plan, part: str, lengths: Lengths) -> str:
-    a = plan.architecture
-    role = part if part in (EMBEDDING, HEAD) else (a.llama.attention_kind(part), part == a.blocks[-1])
-    ranks, in_int8 = plan.adapters, plan.int8_adapters
-    layers = [(*map(spell_format, plan.schemes[name]), ranks.get(name), name in in_int8) for name in a.matrices(part)]
-    sites = {site.removeprefix(part): size for site, size in plan.hadamards.items() if part_of(site) == part}
-    online = sites, part == HEAD and plan.has_bridge, spell_format(plan.recipe.kv_cache)
-    shapes = a.llama.model_dump(exclude={"layer_kinds"}), a.vocabulary, [n.removeprefix(part) for n in vectors(a, part)]
-    return digest(shapes, role, layers, online, lengths, lowering_version())
-
-
-def _stand_ins(plan: Plan, part: str) -> Weights:
-    """Random weights. Real ones can be equal or all zero, and would then be merged or optimized away."""
-    generator = torch.Generator().manual_seed(0)
-    weights: dict[str, Tensor | Codes] = {
-        name: torch.rand(size, generator=generator) for name, size in vectors(plan.architecture, part).items()
+def graph_key(pieces: Pieces, part: str, weights: Weights) -> str:
+    plan = pieces.plan
+    slots = {
+        name.removeprefix(part): (each.values.shape, str(each.format)) if isinstance(each, Codes) else each.shape
+        for name, each in weights.items()
     }
+    layers = [
+        (shape, spell_format(plan.schemes[name].activations))
+        for name, shape in plan.architecture.matrices(part).items()
+    ]
+    sites = {site.removeprefix(part): size for site, size in plan.hadamards.items() if part_of(site) == part}
+    online = sites, spell_format(plan.recipe.kv_cache)
+    return digest(pieces.graph(part), slots, layers, online, pieces.lengths, lowering_version())
 
-    def matrix(rows: int, columns: int, format: Format | None) -> Tensor | Codes:
-        if not format:
-            return torch.rand(rows, columns, generator=generator)
-        low, high = map(int, format.limits)
-        values = torch.randint(low, high, (rows, columns), dtype=torch.int8, generator=generator)
-        scales = torch.rand(rows, columns // (format.group or columns), generator=generator)
-        return Codes(format, values, storable(scales, format), None)
 
-    for layer, (rows, columns) in plan.architecture.matrices(part).items():
-        weights[f"{layer}.weight"] = matrix(rows, columns, plan.schemes[layer].weights)
-        if rank := plan.adapters.get(layer):
-            format = Int(8) if layer in plan.int8_adapters else None
-            weights |= {f"{layer}.A": matrix(rank, columns, format), f"{layer}.B": matrix(rows, rank, format)}
-    if part == HEAD and plan.has_bridge:
-        weights[BRIDGE] = torch.rand(plan.architecture.width, plan.architecture.width, generator=generator)
-    return fuse(weights)
+def _stand_ins(pieces: Pieces, weights: Weights) -> Weights:
+    """Random weights. Real ones can be equal or all zero, and would then be merged or optimized away."""
+    generator, tables = torch.Generator().manual_seed(0), (EMBEDDING, *pieces.plan.architecture.tables)
+
+    def like(name: str, weight: Tensor | Codes) -> Tensor | Codes:
+        rows = slice(_STAND_IN_ROWS if name.removesuffix(".weight") in tables else None)
+        if isinstance(weight, Tensor):
+            return torch.rand(weight[rows].shape, generator=generator)
+        low, high = map(int, weight.format.limits)
+        values = torch.randint(low, high, weight.values[rows].shape, dtype=torch.int8, generator=generator)
+        scales = torch.rand(weight.scales[rows].shape, generator=generator)
+        return Codes(weight.format, values, storable(scales, weight.format), None)
+
+    return {name: like(name, weight) for name, weight in weights.items()}
 
 
 def stored_scales(part: str, codes: Codes) -> Tensor:
