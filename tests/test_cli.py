@@ -12,7 +12,7 @@ import nbformat
 import pytest
 
 import workbench as wb
-from tests import task_files
+from tests import browser, task_files
 from workbench.api.studyfile import StudyFile
 
 ROOT = Path(__file__).parents[1]
@@ -82,6 +82,7 @@ model = {json.dumps(os.path.relpath(llama, tmp_path))}
 evaluation = {{windows = 4}}
 tasks = [{{source = "questions.jsonl", limit = 6}}]
 diagnose = true
+prompts = {source = ["<i>Why?", "=How?"], max_tokens = 8}
 [recipes]
 "=1+1" = "int4-rtn"
 "<b>mine</b>" = "mine.toml"
@@ -95,7 +96,7 @@ prompt = "@<i>Hi</i>"
     files = {file.suffix: file.read_text(encoding="utf-8-sig") for file in (tmp_path / "out").iterdir()}
     page, record = files[".html"], json.loads(files[".json"])
     assert page.index("&lt;b&gt;mine&lt;/b&gt; keeps the most quality") < page.index("<table")
-    assert page.count('src="data:image/png') == 9
+    assert page.count('src="data:image/png') == 10
     assert not re.search(r'<script|<link|<b>|<i>|(src|href)="(?!data:|#)', page)
     assert not any(str(tmp_path.parent) in text for text in files.values())
     assert (tmp_path / "shipped/model.pte").exists()
@@ -112,6 +113,8 @@ prompt = "@<i>Hi</i>"
     again = json.loads((tmp_path / "out/report.json").read_text())
     assert again.pop("profile") != record.pop("profile")
     assert again == record
+    assert all(words in page for words in ("Float model", "The loss is", "tokens a second", "The worst answers of"))
+    assert browser.faults([(page, 390), (page, 1280)], tmp_path) == [[], []]
 
 
 def test_a_report_never_replaces_the_users_own_files(llama, tmp_path):
@@ -123,7 +126,8 @@ def test_a_report_never_replaces_the_users_own_files(llama, tmp_path):
 
 def test_tasks_diagnose_and_bench(llama, tmp_path):
     task = ["--task", ROOT / "data/tasks/everyday.csv", "--limit", "10"]
-    (row,) = rows("compare", llama, "--recipe", "int4-rtn", *task)
+    (row,) = rows("compare", llama, "--recipe", "int4-rtn", *task, "--prompts", "builtin")
+    assert 0 < row["answer_kl_low"] < row["answer_kl"] and 0 <= row["stopped"] < row["stopped_high"] <= 1
     assert row["everyday_acc_norm_low"] <= row["everyday_acc_norm"] < row["everyday_acc_norm_high"]
     assert "too few to tell" in run("parity", llama, "--recipe", "int4-rtn", *LENGTHS, *task).stdout
 

@@ -37,13 +37,22 @@ def test_notebook_runs_on_a_tiny_model_and_is_committed_with_outputs(path, llama
     assert path.stat().st_size < 1e6
 
 
-def test_a_live_notebook_draws_the_loss_while_it_trains(llama, tmp_path):
+def test_a_live_notebook_draws_its_progress_and_saves_none_of_it(llama, tmp_path):
     code = f"""
 import workbench as wb
 recipe = wb.PRESETS["int4-rtn"].replace(adapter=wb.QLoRA(steps=2))
 wb.Study({str(llama)!r}, store={str(tmp_path)!r}).run({{"qlora": recipe}});
 """
     notebook = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(code)])
-    nbclient.execute(notebook, kernel_name="python3")
-    widgets = notebook.metadata.widgets["application/vnd.jupyter.widget-state+json"]["state"].values()
-    assert any('alt="Loss by step"' in str(widget["state"].get("value")) for widget in widgets)
+    shown = []
+
+    class Watching(nbclient.NotebookClient):
+        def process_message(self, message, *others):
+            shown.append(str(message["content"]))
+            return super().process_message(message, *others)
+
+    Watching(notebook, kernel_name="python3").execute()
+    assert any('alt="Loss by step"' in each for each in shown)
+    assert any("qlora: quantizing" in each for each in shown)
+    # What is saved has no widget, and nothing left of the bars or the curve.
+    assert [each.get("data") for each in outputs(notebook) if each.get("name") != "stderr"] == [{"text/plain": ""}] * 2

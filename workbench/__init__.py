@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from workbench.api.study import Study
     from workbench.api.studyfile import StudyFile
     from workbench.base.errors import UserError
+    from workbench.data.prompts import Prompts
     from workbench.data.tasks import Task
     from workbench.data.text import Text
     from workbench.formats import FP8, NF4, Blocks, Codebook, Int, Static
@@ -51,6 +52,7 @@ __all__ = [
     "Nearest",
     "OnlineHadamard",
     "Phone",
+    "Prompts",
     "QLoRA",
     "QuaRot",
     "Ray",
@@ -86,6 +88,7 @@ _HOMES = {
     "api.study": ["Study"],
     "api.studyfile": ["StudyFile"],
     "base.errors": ["UserError"],
+    "data.prompts": ["Prompts"],
     "data.tasks": ["Task"],
     "data.text": ["Text"],
     "formats": ["FP8", "NF4", "Blocks", "Codebook", "Int", "Static"],

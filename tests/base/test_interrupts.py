@@ -31,7 +31,7 @@ def check_ends_in_one_line(process):
         process.kill()
     *progress, last = errors.splitlines()
     assert (process.returncode, last.startswith("Interrupted.")) == (130, True), errors
-    assert not [line for line in progress if line.strip() and "%|" not in line]
+    assert not [line for line in progress if line.strip() and "%" not in line]
 
 
 @pytest.mark.parametrize(

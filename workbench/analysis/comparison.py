@@ -15,6 +15,9 @@ _LIMITS = {
     "perplexity": "perplexity of at most {:g}",
     "prefill_tok_s": "prefill of at least {:g} tokens/s",
     "decode_tok_s": "decode of at least {:g} tokens/s",
+    "answer_kl": "answer KL of at most {:g}",
+    "stopped": "a share of at least {:g} of answers that stop",
+    "repetition": "repetition of at most {:g}",
 }
 
 
@@ -57,7 +60,7 @@ def within_limits(
             continue
         if any(row[name] is None for row in rows):
             raise UserError("There is no KL without the float model. Set `max_perplexity` instead.")
-        sign, phrase = -1 if name.endswith("tok_s") else 1, _LIMITS[name].format(limit)
+        sign, phrase = -1 if "at least" in _LIMITS[name] else 1, _LIMITS[name].format(limit)
         if not any(sign * row[name] <= sign * limit for row in rows):
             for closest in filter(fits, sorted(rows, key=lambda row: np.nan_to_num(sign * row[name], nan=np.inf))):
                 raise UserError(

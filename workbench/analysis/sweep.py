@@ -51,6 +51,11 @@ def spell(value: Any) -> str:
     return "none" if value is None else str(getattr(value, "__name__", value))
 
 
+def as_cell(value: Any) -> Any:
+    """Numbers stay numbers, so that a column can be sorted and plotted."""
+    return value if value is None or isinstance(value, int | float | str) else spell(value)
+
+
 def grid(fields: Mapping[str, Iterable[Any]], seeds: Iterable[int] | None) -> Iterator[Point]:
     """A field is a recipe's, or with a dot, one of its own: "weights.group"."""
     axes: dict[str, list[tuple[str, Any]]] = {}

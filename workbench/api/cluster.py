@@ -13,7 +13,7 @@ from unittest.mock import patch
 from workbench.base.arguments import checked
 from workbench.base.errors import UserError, WorkbenchError, describe_failure, first_line
 from workbench.base.keys import version_of
-from workbench.base.progress import TEXT_ONLY, track
+from workbench.base.progress import STYLE, track
 from workbench.base.snapshots import SNAPSHOTS
 from workbench.base.store import Store
 
@@ -109,7 +109,7 @@ def _work(
         return UserError(f"A worker cannot see {path}. Put the store and the model on a disk that all machines share.")
     if _code() != code:
         return UserError("A worker has another version of the workbench or its libraries. Install the same on all.")
-    os.environ[TEXT_ONLY] = "1"
+    os.environ[STYLE] = "log"
     SNAPSHOTS.update(functions)
     torch.set_num_threads(threads)
     try:

@@ -4,8 +4,8 @@ from collections import defaultdict
 from copy import copy
 from pathlib import Path
 from typing import Any
-from unicodedata import normalize
 
+from workbench.api.chat import Asked, Chat, Reason, Reply, Sampling, Speaker, Stream
 from workbench.base.arguments import checked
 from workbench.base.errors import UserError
 from workbench.base.files import user_path
@@ -13,7 +13,6 @@ from workbench.base.keys import digest, version_of
 from workbench.base.store import Store
 from workbench.display.blocks import Block, Facts, Lead, Table, View
 from workbench.display.profile import Profile
-from workbench.measure.requests import Query
 from workbench.model.tokenizer_files import load_tokenizer, tokenizer_key
 from workbench.runtimes.adb import Phone
 from workbench.runtimes.launch import Runtime, on_this_machine
@@ -78,22 +77,36 @@ class Export(View):
         )
         return Profile([self.row() | measured["speed"]], measured["events"])
 
-    def generate(self, prompt: str, *, max_tokens: int = 128, chat: bool = True) -> str:
-        """Continue a prompt greedily. It goes through the model's chat template, if there is one and `chat` is set."""
+    @property
+    def _speaker(self) -> Speaker:
+        runtime, manifest = self._runtime, self.manifest
+        if missing := runtime.missing():
+            raise UserError(missing)
+        tokenizer = load_tokenizer(self.folder)
+        return Speaker(tokenizer, runtime.context, manifest["eos_ids"], runtime.writer, manifest.get("unicode_form"))
 
-        def compute() -> str:
-            runtime, form = self._runtime, self.manifest.get("unicode_form")
-            query = Query.of(load_tokenizer(self.folder), normalize(form, prompt) if form else prompt, chat)
-            if len(query.tokens) >= runtime.context:
-                raise UserError(
-                    f"The context is full: {len(query.tokens)} tokens leave no room in {runtime.context}. "
-                    "Shorten the prompt, or export with a larger context."
-                )
-            return runtime.write(query, max_tokens) if max_tokens > 0 else ""
+    def generate(self, prompt: Asked, *, chat: bool = True, stream: Stream = False, **sampling: Any) -> Reply:
+        """Answer a text, or a list of messages, in the model's chat template if it has one and `chat` is set.
 
-        code = version_of(".model", "transformers", "tokenizers")
-        key = self._run_key(tokenizer_key(self.folder, self._store), prompt, max_tokens, chat, code)
-        return str(self._store.json("generations", key, compute))
+        `sampling` can have `max_tokens`, `temperature`, `top_k`, `top_p` and `seed`. `stream=True` prints the text
+        as it comes, and a function is given each piece. Otherwise a greedy answer comes from the app's own runner.
+        """
+        options, prompt = Sampling(**sampling), prompt if isinstance(prompt, str) else list(prompt)
+        if stream or options.temperature:
+            return (speaker := self._speaker).generate(speaker.query(prompt, chat), options, stream)
+
+        def compute() -> tuple[str, Reason]:
+            query = (speaker := self._speaker).query(prompt, chat)
+            text, has_ended = self._runtime.write(query, options.max_tokens) if options.max_tokens else ("", False)
+            return text, speaker.reason(query, options, has_ended)
+
+        code = version_of(".model", ".api.chat", "transformers", "tokenizers")
+        key = self._run_key(tokenizer_key(self.folder, self._store), repr(prompt), options.max_tokens, chat, code)
+        return Reply(*self._store.json("generations", key, compute))
+
+    def chat(self, system: str | None = None, **sampling: Any) -> Chat:
+        """A conversation of several turns. `sampling` is as for `generate`."""
+        return Chat(self._speaker, system, Sampling(**sampling))
 
     def row(self) -> dict[str, Any]:
         shared = {name: self.manifest[name] for name in ("model", "target", "context", "prefill", "calibration")}

@@ -27,7 +27,7 @@ def write_report(path: Path, out: Path, store: Path | None = None) -> Study:
     settings = StudyFile.read(path)
     study = settings.open(store)
     wanted: dict[str, object] = {"export": settings.export, "tasks": settings.tasks, "diagnose": settings.diagnose}
-    wanted |= {"at speed": settings.runs_quickly}
+    wanted |= {"at speed": settings.runs_quickly, "prompts": settings.prompts}
     skipped = {tag for tag, setting in wanted.items() if not setting}
     parameters = {"study_file": str(path), "store": store and str(store)}
     notebook = execute(Path(__file__).parents[1] / "display" / "report.ipynb", parameters, skipped)
@@ -71,9 +71,11 @@ def _tables(settings: StudyFile, study: Study) -> dict[str, list[Row]]:
         tables["parity"] = best.parity(export).rows
         if settings.runs_quickly:
             tables["profile"], text = export.profile().rows, export.generate(shipping.prompt)
-            tables["generation"] = [{"recipe": best.name, "prompt": shipping.prompt, "text": text}]
+            tables["generation"] = [{"recipe": best.name, "prompt": shipping.prompt, "text": str(text)}]
     if settings.tasks:
         tables["tasks"] = best.tasks(settings.tasks, export if settings.runs_quickly else None).rows
+    if settings.prompts:
+        tables["answers"] = best.answers(settings.prompts, export if settings.runs_quickly else None).rows
     if settings.diagnose:
         tables["diagnosis"] = best.diagnose().rows
     return tables

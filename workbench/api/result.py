@@ -3,28 +3,34 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from workbench.analysis.accuracy import Entry, tabulate
+from workbench.api.chat import Asked, Chat, Reply, Sampling, Speaker, Stream
 from workbench.api.export import Export
 from workbench.base.arguments import checked
 from workbench.base.errors import NativeError, UserError, unknown
 from workbench.base.files import check_new_folder, user_path
 from workbench.base.store import Arrays
+from workbench.checks.answers import compare_answers
 from workbench.checks.diagnosis import Diagnoser
 from workbench.checks.outliers import find_outliers
 from workbench.checks.parity import check_parity
 from workbench.checks.trial import try_first_shard
+from workbench.data.prompts import PromptsLike, as_prompts
 from workbench.data.tasks import Tasks, as_tasks
 from workbench.display.accuracy import Accuracy
-from workbench.display.blocks import Block, Facts, Lead, Note, View
+from workbench.display.answers import Answers, SideBySide
+from workbench.display.blocks import Block, Lead, Note, Table, View
 from workbench.display.card import model_card
 from workbench.display.diagnosis import Diagnosis
 from workbench.display.methods import Outliers, Sensitivity, Training
 from workbench.display.trial import Trial
-from workbench.display.views import Parity, quality_facts
+from workbench.display.views import Parity, beside_float
+from workbench.evaluate.answers import Interview
 from workbench.evaluate.engines import Engine
 from workbench.evaluate.evaluator import Evaluator
 from workbench.evaluate.tasks import score_tasks
@@ -178,6 +184,51 @@ class Result(View):
             raise UserError(str(unavailable))
         return _accuracy(entries, remarks)
 
+    def answers(self, prompts: PromptsLike = "builtin", target: str | Export | None = None) -> Answers:
+        """What it writes, against what the float model writes. A target or an `Export` adds the device stage."""
+        evaluator, asked, model = self._evaluator, as_prompts(prompts), self._model
+        context = self.check(target)[1].context if isinstance(target, str) else target and target._runtime.context
+        interview = Interview(evaluator, asked, [model], context or None)
+        engines: dict[tuple[str, str], Engine] = {(self.name, "float"): evaluator.stage(None, "float")}
+        model.check_text()
+        stage, engine = self._last_stage()
+        engines[self.name, stage] = engine
+        if target:
+            engines[self.name, "device"] = evaluator.engine(model, "device", self._exported(target)._runtime)
+        return compare_answers(interview, engines, "stage", along=[*engines.values()][-1])
+
+    def _speaker(self, stage: str | Export) -> Speaker:
+        if isinstance(stage, Export):
+            return self._exported(stage)._speaker
+        checkpoint, engine = self._evaluator.checkpoint, self._evaluator.stage(self._model, stage)
+        ends = checkpoint.special_tokens["eos_ids"]
+        return Speaker(checkpoint.tokenizer, engine.context, ends, lambda: nullcontext(engine.writer()))
+
+    def generate(
+        self,
+        prompt: Asked,
+        stage: str | Export = "convert",
+        *,
+        chat: bool = True,
+        stream: Stream = False,
+        **sampling: Any,
+    ) -> Reply:
+        """As `Export.generate`, at the float, prepare or convert stage."""
+        options, speaker = Sampling(**sampling), self._speaker(stage)
+        return speaker.generate(speaker.query(prompt, chat), options, stream)
+
+    def chat(self, system: str | None = None, stage: str | Export = "convert", **sampling: Any) -> Chat:
+        """A conversation of several turns. `sampling` is as for `generate`."""
+        options = Sampling(**sampling)
+        return Chat(self._speaker(stage), system, options)
+
+    def side_by_side(self, prompt: Asked, stage: str | Export = "convert", **sampling: Any) -> SideBySide:
+        """The float model's answer beside this one's."""
+        prompt = prompt if isinstance(prompt, str) else list(prompt)
+        name = f"{self.name}, {stage if isinstance(stage, str) else 'device'}"
+        answers = {"Float": self.generate(prompt, "float", **sampling), name: self.generate(prompt, stage, **sampling)}
+        return SideBySide(prompt if isinstance(prompt, str) else str(prompt[-1].get("content")), dict(answers))
+
     def lm(self, stage: str | Export = "convert") -> Any:
         """The stage, or an `Export`, as a model for lm-evaluation-harness."""
         from workbench.evaluate.harness import StageLM
@@ -328,9 +379,22 @@ class Result(View):
         return target
 
     def blocks(self) -> list[Block]:
-        reason, row = (self.reason or "").splitlines(), self.row()
-        facts = Facts({"Recipe": f"{self.name}: {self.settings}"} | quality_facts(row))
-        return [*map(Lead, reason[:1]), facts, *map(Note, [*reason[1:], *self.notes()])]
+        reason, evaluator = (self.reason or "").splitlines(), self._evaluator
+        rows = [self.row()]
+        if "float" in evaluator.stages and (self._model.draft.is_quantized or rows[0]["stage"] == "device"):
+            rows.insert(0, evaluator.row(self._model, "float", self.scores("float")) | {"recipe": "Float model"})
+        notes = [f"{self.name}: {self.settings}.", *reason[1:], *self.notes()]
+        return [*map(Lead, reason[:1]), *beside_float(rows), *map(Note, notes)]
+
+
+class Added(list[Result], View):
+    """Results that show only their recipes, since their figures would have to be computed."""
+
+    __repr__ = View.__repr__
+
+    def blocks(self) -> list[Block]:
+        rows = [{"Recipe": each.name, "Settings": each.settings} for each in self]
+        return [Table(rows, left=2), Note("Nothing has been computed. `run` or `compare` does that.")] if rows else []
 
 
 def _accuracy(entries: list[Entry], remarks: list[str], *faults: str) -> Accuracy:

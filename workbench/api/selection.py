@@ -11,9 +11,34 @@ from workbench.api.result import Result
 from workbench.api.their_file import TheirFile
 from workbench.base.errors import UserError
 from workbench.base.values import Row
+from workbench.checks.answers import compare_answers
+from workbench.data.prompts import Prompts
 from workbench.data.text import BUILTIN, NAMED_SETS
+from workbench.display.answers import Answers
+from workbench.evaluate.answers import Interview
 from workbench.targets import find_target
 from workbench.targets.target import Size
+
+Limits = dict[str, float | None]
+
+
+def interview(results: list[Result], prompts: Prompts) -> Interview:
+    """Reads and checks the prompts, and computes nothing."""
+    contexts = [each._files._runtime.context for each in results if isinstance(each, TheirFile)]
+    return Interview(results[0]._evaluator, prompts, [each._model for each in results], min(contexts, default=None))
+
+
+def answers_of(results: list[Result], prompts: Prompts) -> Answers:
+    asked, engines, name = interview(results, prompts), {}, "float"
+    for result in results:
+        result._model.check_text()
+        stage, engine = result._last_stage()
+        if stage == "device" or not result._model.draft.is_source:
+            engines[result.name, stage] = engine
+        else:
+            name = result.name
+    name = "float model" if (name, "convert") in engines else name
+    return compare_answers(asked, {(name, "float"): asked.evaluator.stage(None, "float")} | engines, "recipe")
 
 
 class Selection:
@@ -109,14 +134,20 @@ class Selection:
             else:
                 waiting[name] = self._known_mb(self.results[name]), True, row
 
-    def best(self, quality: dict[str, float | None], speed: dict[str, float | None], prefer: str) -> Result:
-        """`quality` and `speed` are limits, by the names of their columns."""
+    def best(self, quality: Limits, speed: Limits, prefer: str, answers: Limits, prompts: Prompts) -> Result:
+        """`quality`, `speed` and `answers` are limits, by the names of their columns."""
+        if needs_answers := any(each is not None for each in answers.values()):
+            interview(self.candidates, prompts)
         for result in self.candidates:
             result.plan  # noqa: B018  # a size budget chooses the formats, which the target must take too
         self._leave_out_refused()
         quantized = self.candidates
         rows = [result.row() for result in quantized if self._could_fit(result)]
         rows, phrases = within_limits(rows, quality, self.left_out, self._fits) if rows else ([], [])
+        if needs_answers and (rows := [*filter(self._fits, rows)]):
+            written = answers_of([self.results[row["recipe"]] for row in rows], prompts).merged_into(rows)
+            rows, more = within_limits(written, answers, self.left_out, self._fits)
+            phrases += more
         needs_speed = prefer == "speed" or any(each is not None for each in speed.values())
         if needs_speed and (rows := [self._speed(row["recipe"]) | row for row in rows if self._fits(row)]):
             rows, more = within_limits(rows, speed, self.left_out, self._fits)

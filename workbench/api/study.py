@@ -8,10 +8,10 @@ from typing import Any, Literal
 
 from workbench.analysis.accuracy import Entry, tabulate
 from workbench.analysis.comparison import PREFERENCES, compare
-from workbench.analysis.sweep import grid, spell, summarize_seeds
+from workbench.analysis.sweep import as_cell, grid, summarize_seeds
 from workbench.api.cluster import Ray
-from workbench.api.result import Result
-from workbench.api.selection import Selection
+from workbench.api.result import Added, Result
+from workbench.api.selection import Selection, answers_of
 from workbench.api.servers import ServingPlan
 from workbench.api.their_file import TheirFile
 from workbench.api.timing import time_formats
@@ -19,9 +19,11 @@ from workbench.base.arguments import checked
 from workbench.base.errors import UserError, describe_failure, unknown
 from workbench.base.files import user_path
 from workbench.base.store import Store
+from workbench.data.prompts import PromptsLike, as_prompts
 from workbench.data.tasks import Tasks, as_tasks
 from workbench.data.text import DEFAULT, TextLike, as_text
 from workbench.display.accuracy import Accuracy
+from workbench.display.answers import Answers
 from workbench.display.blocks import Block, Facts, Table, View
 from workbench.display.estimate import Estimate
 from workbench.display.provenance import Provenance
@@ -99,7 +101,14 @@ class Study(View):
 
         Only a speed limit without `timings` has its formats timed at once, since those decide whether it can be met.
         """
-        return self._keep(self._check(recipes))
+        return Added(self._keep(self._check(recipes)))
+
+    def remove(self, *names: str) -> None:
+        """Take recipes out of the study. What was computed for them stays in the store."""
+        for name in (name for name in names if name not in self.results | self.failures):
+            raise unknown("recipe in this study:", name, self.results)
+        self.results = {name: each for name, each in self.results.items() if name not in names}
+        self.failures = {name: each for name, each in self.failures.items() if name not in names}
 
     def _keep(self, results: list[Result]) -> list[Result]:
         self.results |= {result.name: result for result in results}
@@ -148,7 +157,17 @@ class Study(View):
         return self
 
     def _score(self, results: list[Result]) -> list[Exception]:
-        self._keep(results)
+        """After an interrupt, the study is without the recipes that it was given and did not finish."""
+        before = dict(self.results)
+        try:
+            return self._score_each(self._keep(results))
+        except KeyboardInterrupt:
+            unfinished = {each.name for each in results if not self._evaluator.is_scored(each._model)}
+            kept = {name: each for name, each in self.results.items() if name not in unfinished}
+            self.results = {name: each for name, each in before.items() if name in unfinished} | kept
+            raise
+
+    def _score_each(self, results: list[Result]) -> list[Exception]:
         errors: list[Exception] = []
         if self._cluster:
             pending = [result for result in results if not self._evaluator.is_scored(result._model)]
@@ -215,12 +234,12 @@ class Study(View):
         rows: list[dict[str, Any]] = []
         for name, point in points.items():
             row: dict[str, Any] = {"recipe": name, "setting": point.setting, "seed": point.seed}
-            row |= {path: spell(value) for path, value in point.fields.items()}
+            row |= {path: as_cell(value) for path, value in point.fields.items()}
             if result := self.results.get(name):
                 row |= result.row() | {"seeded": bool(result.recipe.seeds)}
             rows.append(row | {"error": self.failures.get(name)})
         scores = {row["recipe"]: self[row["recipe"]].scores() for row in rows if not row["error"]}
-        return Sweep(rows, summarize_seeds(rows, scores))
+        return Sweep(rows, summarize_seeds(rows, scores), list(fields))
 
     def __getitem__(self, name: str) -> Result:
         if name not in self.results:
@@ -254,6 +273,10 @@ class Study(View):
         ]
         return Accuracy(*tabulate(entries, in_sequence=False), "recipe", [])
 
+    def answers(self, prompts: PromptsLike = "builtin") -> Answers:
+        """What each recipe writes at the convert stage, against what the float model writes for the same prompts."""
+        return answers_of(self._all_results(), as_prompts(prompts))
+
     def best(
         self,
         *,
@@ -264,6 +287,10 @@ class Study(View):
         max_perplexity: float | None = None,
         min_prefill_tok_s: float | None = None,
         min_decode_tok_s: float | None = None,
+        max_answer_kl: float | None = None,
+        min_stopped: float | None = None,
+        max_repetition: float | None = None,
+        prompts: PromptsLike = "builtin",
         prefer: Literal["quality", "size", "speed"] = "quality",
         context: int | None = None,
         prefill: int | None = None,
@@ -272,6 +299,7 @@ class Study(View):
         """The best, smallest or fastest candidate within the limits. Its `reason` says whether the lead is real.
 
         With a `target`, size and speed are those of the export that the last arguments would give.
+        The limits on answers are checked on `prompts`, at the convert stage.
         """
         if prefer not in PREFERENCES:
             raise unknown("preference", prefer, PREFERENCES)
@@ -282,7 +310,10 @@ class Study(View):
         if needs_speed and (why := cannot_time(find_target(str(target)))):
             raise UserError(why)
         selection = Selection(self._all_results(), target, max_mb, context=context, prefill=prefill, soc=soc, **options)
-        return selection.best({"kl": max_kl, "perplexity": max_perplexity}, speeds, prefer)
+        answers = {"answer_kl": max_answer_kl, "stopped": min_stopped, "repetition": max_repetition}
+        return selection.best(
+            {"kl": max_kl, "perplexity": max_perplexity}, speeds, prefer, answers, as_prompts(prompts)
+        )
 
     def provenance(self) -> Provenance:
         """The model's revision, data hashes, seeds, versions and hardware."""

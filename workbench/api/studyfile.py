@@ -5,11 +5,12 @@ from typing import Any, Literal
 
 from pydantic import Field, InstanceOf
 
-from workbench.api.selection import Selection
+from workbench.api.selection import Selection, interview
 from workbench.api.study import Study, check_names
 from workbench.base.errors import UserError
 from workbench.base.files import check_link, user_path, without_folder
 from workbench.base.values import Value, read_toml
+from workbench.data.prompts import Prompts
 from workbench.data.tasks import Task, as_task, as_tasks
 from workbench.data.text import BUILTIN, DEFAULT, NAMED_SETS, Text
 from workbench.recipes.recipe import PRESETS, Recipe, RecipeLike, as_recipe, within
@@ -29,6 +30,9 @@ class ExportSettings(Value):
     max_perplexity: float | None = Field(default=None, gt=0)
     min_prefill_tok_s: float | None = Field(default=None, gt=0)
     min_decode_tok_s: float | None = Field(default=None, gt=0)
+    max_answer_kl: float | None = Field(default=None, ge=0)
+    min_stopped: float | None = Field(default=None, ge=0, le=1)
+    max_repetition: float | None = Field(default=None, ge=0, le=1)
     prefer: Literal["quality", "size", "speed"] = "quality"
     context: int | None = None
     prefill: int | None = None
@@ -50,6 +54,7 @@ class StudyFile(Value):
     calibration: Text = Text()
     evaluation: Text = Text()
     tasks: tuple[Task, ...] = ()
+    prompts: Prompts | None = None
     diagnose: bool = False
     export: ExportSettings | None = None
     device: str = "cpu"
@@ -69,7 +74,7 @@ class StudyFile(Value):
             fields["recipes"] = dict(
                 zip(names if len(set(names)) == len(names) else map(str, recipes), recipes, strict=True)
             )
-        for role in {"calibration", "evaluation"} & fields.keys():
+        for role in {"calibration", "evaluation", "prompts"} & fields.keys():
             fields[role] = fields[role] if isinstance(fields[role], dict) else {"source": fields[role]}
         if "tasks" in fields:
             listed = fields["tasks"] if isinstance(fields["tasks"], list) else [fields["tasks"]]
@@ -92,6 +97,7 @@ class StudyFile(Value):
             recipes={name: resolved(name, recipe) for name, recipe in study.recipes.items()},
             calibration=study.calibration.replace(source=located(study.calibration.source)),
             evaluation=study.evaluation.replace(source=located(study.evaluation.source)),
+            prompts=study.prompts and study.prompts.replace(source=located(study.prompts.source)),
         )
 
     def open(self, store: str | Path | None = None) -> Study:
@@ -104,6 +110,8 @@ class StudyFile(Value):
         )
         results = study.add(self.recipes)
         study._evaluator.read_tasks(tasks, [result._model for result in results])
+        if self.prompts:
+            interview(results, self.prompts)
         selection = Selection(results, export.target, export.max_mb, **export.options) if export else Selection(results)
         selection.check_some_could_fit()
         if export:
@@ -124,4 +132,5 @@ class StudyFile(Value):
     @property
     def limits(self) -> dict[str, Any]:
         """What the recommended recipe must satisfy."""
-        return self.export.model_dump(exclude={"out", "prompt"}) if self.export else {}
+        limits = self.export.model_dump(exclude={"out", "prompt"}) if self.export else {}
+        return limits | ({"prompts": self.prompts} if self.prompts else {})

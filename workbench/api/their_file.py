@@ -5,12 +5,15 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NoReturn
 
+from workbench.api.chat import Speaker
 from workbench.api.export import Export
 from workbench.api.result import Result
 from workbench.base.errors import UserError
 from workbench.base.store import Arrays
+from workbench.data.prompts import PromptsLike
 from workbench.data.tasks import Tasks
 from workbench.display.accuracy import Accuracy
+from workbench.display.answers import Answers
 from workbench.evaluate.engines import Engine
 from workbench.evaluate.evaluator import Evaluator
 from workbench.recipes.recipe import Recipe
@@ -71,6 +74,12 @@ class TheirFile(Result):
 
     def lm(self, stage: str | Export = "convert") -> Any:
         return super().lm(stage if stage == "float" else self._files)
+
+    def answers(self, prompts: PromptsLike = "builtin", target: str | Export | None = None) -> Answers:
+        return super().answers(prompts, self._files)
+
+    def _speaker(self, stage: str | Export) -> Speaker:
+        return super()._speaker(stage if stage == "float" else self._files)
 
     def export(self, target: str | None = None, out: str | Path | None = None, **settings: Any) -> Export:
         """The file as it is, to profile and to talk to."""

@@ -7,7 +7,7 @@ from workbench.data.turns import INSTRUCTING, Chat, Turn, read_history, read_too
 
 _CHATS, _TEXTS = ("messages", "conversations", "conversation"), ("text", "content", "sentence", "document")
 _QUESTIONS, _DETAILS = ("instruction", "prompt", "question", "input"), ("input", "context")
-_ANSWERS = ("output", "response", "completion", "answer")
+_ANSWERS, _EXPECTED = ("output", "response", "completion", "answer"), ("expected", "expected_answer", "reference")
 _SYSTEM, _TOOLS = ("system", "system_prompt", "system_message"), ("tools", "functions")
 
 
@@ -36,6 +36,22 @@ def read_row(columns: Columns, column: str | None) -> str | Chat | None:
     return _with_preamble(columns, _exchange(columns))._replace(is_exchange=True)
 
 
+def read_question(columns: Columns, column: str | None) -> tuple[Chat, str | None] | None:
+    """The chat up to the answer, and that answer if the row has one. None if it asks nothing."""
+    names = (plain_name(column),) if column else _CHATS if columns.peek(*_CHATS) else _TEXTS
+    if not column and names is _TEXTS and columns.peek(*_QUESTIONS) is not None:
+        chat = _with_preamble(columns, _asked(columns))
+    elif not (found := _text_or_chat(columns, names)):
+        return None
+    else:
+        chat = found if isinstance(found, Chat) else _with_preamble(columns, [say("user", found)])
+    answer = _text_or_turns(columns.take(*_ANSWERS, *_EXPECTED))
+    turns = chat.turns + (read_turns(answer) if isinstance(answer, list) else [])
+    if len(turns) > 1 and turns[-1]["role"] == "assistant":
+        turns, answer = turns[:-1], turns[-1]["content"]
+    return chat._replace(turns=turns), as_written(answer).strip() or None
+
+
 def _text_or_chat(columns: Columns, names: tuple[str, ...]) -> str | Chat | None:
     if (value := columns.take(*names)) is None:
         return None
@@ -46,15 +62,25 @@ def _text_or_chat(columns: Columns, names: tuple[str, ...]) -> str | Chat | None
 
 def _exchange(columns: Columns) -> list[Turn]:
     """The question and the answer are each text, or turns of a chat."""
-    question, answer = _text_or_turns(columns.take(*_QUESTIONS)), _text_or_turns(columns.take(*_ANSWERS))
+    turns, answer = _asked(columns), _text_or_turns(columns.take(*_ANSWERS))
+    if isinstance(answer, dict):
+        raise _a_structure()
+    return turns + (read_turns(answer) if isinstance(answer, list) else [say("assistant", answer)])
+
+
+def _a_structure() -> RowError:
+    return RowError("has a question, its context or its answer as a structure. Write each as text.")
+
+
+def _asked(columns: Columns) -> list[Turn]:
+    question = _text_or_turns(columns.take(*_QUESTIONS))
     details = [] if isinstance(question, list) else [columns.take(name) for name in _DETAILS]
     if all(each is None for each in details):  # exports record the hash of these tokens, so even spaces must stay
         details = [columns.spaces(next((name for name in _DETAILS if name in columns.names), ""))]
-    if any(isinstance(each, dict) for each in (question, answer)) or any(isinstance(d, list | dict) for d in details):
-        raise RowError("has a question, its context or its answer as a structure. Write each as text.")
+    if isinstance(question, dict) or any(isinstance(each, list | dict) for each in details):
+        raise _a_structure()
     asked = "\n\n".join(as_written(each) for each in (question, *details) if each is not None)
-    turns = read_turns(question) if isinstance(question, list) else [say("user", asked)]
-    return turns + (read_turns(answer) if isinstance(answer, list) else [say("assistant", answer)])
+    return read_turns(question) if isinstance(question, list) else [say("user", asked)]
 
 
 def _text_or_turns(value: Any) -> Any:

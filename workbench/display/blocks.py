@@ -1,4 +1,7 @@
-"""What views are made of. Each block renders as terminal text and as HTML, in which every value is escaped."""
+"""What views are made of. Each block renders as terminal text and as HTML, in which every value is escaped.
+
+JupyterLab drops the style sheet of a notebook that it does not trust, so the HTML must read rightly without it.
+"""
 
 import base64
 import io
@@ -8,13 +11,14 @@ from dataclasses import dataclass
 from html import escape
 from itertools import zip_longest
 from typing import Any, Protocol
+from unicodedata import category
 
 _WIDEST_CELL = 50  # characters, in a terminal
 _STYLE = """<style>
 .workbench p {margin: .6em 0; max-width: 60em}
 .workbench .lead {font-size: 1.08em; border-left: 4px solid #2a78c2; padding: .3em .8em}
 .workbench .note {font-size: .88em; opacity: .75}
-.workbench .heading {font-weight: 600; margin-top: 1.4em}
+.workbench .heading {margin-top: 1.4em}
 .workbench mark {background: #e0821466; color: inherit; border-radius: 2px; padding: 0; white-space: pre-wrap}
 .workbench .scroll {overflow-x: auto}
 .workbench table {border-collapse: collapse; margin: .6em 0 !important; table-layout: auto; font-size: .93em}
@@ -22,9 +26,20 @@ _STYLE = """<style>
 .workbench th, .workbench td {padding: .35em .7em; vertical-align: top; max-width: none}
 .workbench .left {text-align: left !important}
 .workbench .right {text-align: right !important; white-space: nowrap; font-variant-numeric: tabular-nums}
-.workbench small {display: block; opacity: .65}
+.workbench small {opacity: .65}
+.workbench .passages td {width: 50%; overflow-wrap: anywhere}
 .workbench img {display: block; margin: .4em 0; max-width: 100%; height: auto; border-radius: 4px}
+@media (max-width: 48em) {
+  .workbench table, .workbench tbody, .workbench tr, .workbench .left, .workbench .right {display: block}
+  .workbench thead {display: none}
+  .workbench tr {padding: .5em 0}
+  .workbench .left, .workbench .right {padding: .1em 0; width: auto !important; text-align: left !important}
+  .workbench .left, .workbench .right {white-space: normal; overflow-wrap: anywhere}
+  .workbench td:empty, .workbench .right br {display: none}
+  .workbench td[data-label]::before {content: attr(data-label) ": "; font-weight: 600}
+}
 </style>"""
+_ALIGNED = {side: f'class="{side}" style="text-align: {side}"' for side in ("left", "right")}
 
 
 class Block(Protocol):
@@ -45,12 +60,24 @@ class Lead:
         return f'<p class="{type(self).__name__.lower()}">{escape(self.sentence)}</p>'
 
 
+class Paragraph(Lead):
+    """Plain prose."""
+
+
 class Note(Lead):
     """Small print."""
 
 
 class Heading(Lead):
     """Of a part of a long view."""
+
+    def html(self) -> str:
+        return f'<p class="heading"><strong>{escape(self.sentence)}</strong></p>'
+
+
+def harmless(text: str) -> str:
+    """A model's text with its lines, and with nothing else in it that a terminal would obey."""
+    return "".join(repr(each)[1:-1] if category(each) == "Cc" and each not in "\n\t" else each for each in text)
 
 
 def visible(text: str) -> str:
@@ -67,7 +94,7 @@ class Facts:
         return "\n".join(f"{name:<{width}}  {value}" for name, value in self.facts.items())
 
     def html(self) -> str:
-        row = '<tr><th class="left">{}</th><td class="left">{}</td></tr>'
+        row = f"<tr><th {_ALIGNED['left']}>{{}}</th><td {_ALIGNED['left']}>{{}}</td></tr>"
         return (
             f"<table>{''.join(row.format(escape(name), escape(value)) for name, value in self.facts.items())}</table>"
         )
@@ -105,7 +132,7 @@ def inline(cell: Cell, unit: str = "") -> str:
 def _cell_html(cell: Cell) -> str:
     if isinstance(cell, Marked):
         return cell.html()
-    return escape(cell) if isinstance(cell, str) else "{}<small>{}</small>".format(*map(escape, cell))
+    return escape(cell) if isinstance(cell, str) else "{} <br><small>({})</small>".format(*map(escape, cell))
 
 
 @dataclass
@@ -124,13 +151,30 @@ class Table:
     def html(self) -> str:
         def line(tag: str, cells: list[Cell]) -> str:
             parts = []
-            for index, cell in enumerate(cells):
-                parts.append(f'<{tag} class="{"left" if index < self.left else "right"}">{_cell_html(cell)}</{tag}>')
+            for index, (title, cell) in enumerate(zip(self.rows[0], cells, strict=False)):
+                attributes = _ALIGNED["left" if index < self.left else "right"] + f' data-label="{escape(title)}"'
+                parts.append(f"<{tag} {attributes}>{_cell_html(cell)}</{tag}>")
             return f"<tr>{''.join(parts)}</tr>"
 
         body = "".join(line("td", list(row.values())) for row in self.rows)
         head = line("th", list(self.rows[0]))
         return f'<div class="scroll"><table><thead>{head}</thead><tbody>{body}</tbody></table></div>'
+
+
+@dataclass
+class Passages:
+    """A prompt, and texts of several lines that answer it, by who wrote them."""
+
+    prompt: str
+    answers: dict[str, Marked]
+
+    def text(self) -> str:
+        texts = {"Prompt": self.prompt} | {name.strip(): each.text() for name, each in self.answers.items()}
+        return "\n".join(f"{name}:\n{textwrap.indent(harmless(text), '    ')}" for name, text in texts.items())
+
+    def html(self) -> str:
+        table = Table([dict(self.answers)], left=len(self.answers)).html().replace("\n", "<br>")
+        return f'<p><strong>Prompt:</strong> {escape(self.prompt)}</p><div class="passages">{table}</div>'
 
 
 @dataclass
@@ -164,3 +208,11 @@ class View:
     def _repr_html_(self) -> str:
         content = "".join(block.html() for block in self.blocks())
         return f'{_STYLE}<div class="workbench tex2jax_ignore mathjax_ignore">{content}</div>'
+
+
+@dataclass(repr=False)
+class Words(View):
+    text: str
+
+    def blocks(self) -> list[Block]:
+        return [Paragraph(self.text)]

@@ -18,7 +18,7 @@ from nbformat import NotebookNode
 from traitlets import default
 
 from workbench.base.errors import UserError, WorkbenchError
-from workbench.base.progress import TEXT_ONLY
+from workbench.base.progress import STYLE, style
 
 _PAGE = """<!DOCTYPE html>
 <html lang="en">
@@ -50,7 +50,7 @@ class _ThisPython(AsyncKernelManager):
         return KernelSpecManager(kernel_dirs=[])
 
     async def start_kernel(self, **options: Any) -> None:  # type: ignore[override]
-        await super().start_kernel(**options | {"env": os.environ | {TEXT_ONLY: "1"}})
+        await super().start_kernel(**options | {"env": os.environ | {STYLE: "log" if style() == "log" else "bar"}})
 
 
 def _run(source: NotebookNode, parameters: dict[str, Any] | None) -> NotebookNode:
@@ -103,7 +103,7 @@ def execute(notebook: Path, parameters: dict[str, Any] | None = None, skip: Set[
 
 
 def _is_progress(output: NotebookNode) -> bool:
-    """Our bars are text on standard error, and the hub client's are widgets."""
+    """Our bars are text on standard error, and those of other libraries can be widgets."""
     return output.get("name") == "stderr" or "application/vnd.jupyter.widget-view+json" in output.get("data", {})
 
 

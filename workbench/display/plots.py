@@ -5,16 +5,18 @@ from __future__ import annotations
 import math
 import re
 from collections import defaultdict
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from workbench.base.values import Row
+from workbench.display.labels import label_points
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 BLUE, ORANGE, GREY = "#2a78c2", "#e08214", "#8a8f98"
+_WIDE_RANGE = 50  # from the least KL to the most
 _PROJECTIONS = ["q", "k", "v", "o", "gate", "up", "down"]
-_LABEL_SPACING = 0.055  # of the axes' height
 
 
 def _styled(ax: Axes | None, grid: Any) -> Axes:
@@ -43,20 +45,39 @@ def pareto(rows: list[Row], ax: Axes | None = None) -> Axes:
     front = sorted((row["mb"], row["kl"]) for row in rows if row["pareto"])
     if front:
         ax.step(*zip(*front, strict=True), where="post", color=BLUE, alpha=0.35, label="Pareto front")
-        ax.legend(frameon=False, loc="upper right")
+        ax.legend(frameon=False, loc="lower right", bbox_to_anchor=(1, 1), borderpad=0, borderaxespad=0.2)
     for row in rows:
         ax.errorbar(row["mb"], row["kl"], _margins(row), fmt="o", color=BLUE if row["pareto"] else GREY, capsize=3)
-    ax.margins(x=0.15, y=0.08)
+    _scale_for_kl(ax.set_yscale, [row["kl"] for row in rows])
+    ax.margins(x=0.12, y=0.12)
     ax.set(xlabel="Size (MB)", ylabel="KL from float (lower is better)")
+    label_points(ax, [(row["recipe"], row["mb"], row["kl"]) for row in rows])
+    return ax
 
-    # Lift each label clear of those already placed near it.
-    (left, right), (bottom, top) = ax.get_xlim(), ax.get_ylim()
-    placed: list[tuple[float, float]] = []
-    for row in sorted(rows, key=lambda row: row["kl"]):
-        x, y = (row["mb"] - left) / (right - left) + 0.015, (row["kl"] - bottom) / (top - bottom) + 0.022
-        y = max([y] + [other_y + _LABEL_SPACING for other_x, other_y in placed if abs(other_x - x) < 0.14])
-        placed.append((x, y))
-        ax.text(x, y, row["recipe"], transform=ax.transAxes, va="center", fontsize=9, parse_math=False)
+
+def _scale_for_kl(set_scale: Callable[..., None], values: list[float]) -> bool:
+    """Logarithmic if they are far apart, and then linear only between 0 and the least of the others."""
+    positive = [each for each in values if 0 < each < math.inf]
+    if is_wide := bool(positive) and max(positive) > _WIDE_RANGE * min(positive):
+        least = 10 ** math.floor(math.log10(min(positive)))
+        set_scale("symlog", linthresh=least, linscale=0.4) if 0 in values else set_scale("log")
+    return is_wide
+
+
+def lines(rows: list[Row], across: str, each: str, ax: Axes | None = None) -> Axes:
+    """KL for the values of one field, evenly spaced, with a line for each value of another."""
+    ax, places = _styled(ax, "y"), list(dict.fromkeys(str(row[across]) for row in rows))
+    for value in dict.fromkeys(str(row[each]) for row in rows):
+        own = [row for row in rows if str(row[each]) == value]
+        margins = [[_margins(row)[side][0] for row in own] for side in range(2)]
+        x = [places.index(str(row[across])) for row in own]
+        ax.errorbar(x, [row["kl"] for row in own], margins, fmt="o-", capsize=3, label=f" {value}")
+    _scale_for_kl(ax.set_yscale, [row["kl"] for row in rows])
+    ax.set_xticks(range(len(places)), places, parse_math=False)
+    ax.set(xlabel=across, ylabel="KL from float")
+    ax.margins(x=0.15)
+    for text in ax.legend(title=each, frameon=False, loc="center left", bbox_to_anchor=(1, 0.5)).get_texts():
+        text.set_parse_math(False)
     return ax
 
 
@@ -65,6 +86,9 @@ def stages(rows: list[Row], ax: Axes | None = None) -> Axes:
     for position, row in enumerate(rows):
         if row["kl"] is not None and math.isfinite(row["kl"]):
             ax.barh(position, row["kl"], 0.6, xerr=_margins(row), capsize=3, color=ORANGE if row["blamed"] else BLUE)
+        if row["kl"] is None or not 0 < row["kl"] < math.inf:
+            words = "not measured" if row["kl"] is None else "0" if row["kl"] == 0 else "not a number"
+            ax.annotate(words, (0, position), (4, 0), textcoords="offset points", va="center", color=GREY)
     _label_rows(ax, [row["stage"] for row in rows])
     ax.set(xlabel="KL from float (orange: where quality went)")
     return ax
@@ -149,7 +173,9 @@ def seeds(settings: list[Row], runs: list[Row], ax: Axes | None = None) -> Axes:
             ax.plot(each, [position] * len(each), "|", color=ORANGE, markersize=14, zorder=3)
     _label_rows(ax, [row["setting"] for row in settings])
     has_seeds = any(row["kl_seed_sd"] is not None for row in settings)
-    ax.set(xlabel="KL from float" + " (orange: each seed)" * has_seeds, xlim=(0, None))
+    if not _scale_for_kl(ax.set_xscale, [row["kl"] for row in settings]):
+        ax.set_xlim(0, None)
+    ax.set_xlabel("KL from float" + " (orange: each seed)" * has_seeds)
     return ax
 
 

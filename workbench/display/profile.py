@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from workbench.base.errors import UserError
 from workbench.base.values import Row
 from workbench.display import plots
-from workbench.display.blocks import Block, Facts, Lead, Note, Picture, Table, inline
+from workbench.display.blocks import Block, Facts, Lead, Note, Picture, Table, Words, inline
 from workbench.display.views import Rows, figure, frame
 
 if TYPE_CHECKING:
@@ -55,6 +55,14 @@ class Profile(Rows):
             for (phase, operator, delegated), ms in times.items()
         ]
         return ProfileChange(sorted(rows, key=lambda row: -abs(row["change_ms"])), before.rows[0], self.rows[0])
+
+    def summary(self) -> Words:
+        """Its speed, in a sentence."""
+        (row,) = self.rows
+        return Words(
+            f"The exported file reads a prompt at {row['prefill_tok_s']:.0f} tokens a second, and writes "
+            f"{row['decode_tok_s']:.0f} tokens a second, in {row['peak_mb']:.0f} MB of memory, on {row['host']}."
+        )
 
     def blocks(self) -> list[Block]:
         (row,) = self.rows

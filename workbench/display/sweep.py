@@ -18,9 +18,14 @@ class Sweep(Rows):
     """A row for each run, with an "error" if it failed. `by_setting` has their seeds taken together."""
 
     by_setting: list[dict[str, Any]]
+    fields: list[str]
 
     def plot(self, ax: Axes | None = None) -> Axes:
-        """Each setting's KL, with a mark for each seed."""
+        """Each setting's KL, with a mark for each seed. With two fields, a line for each value of the second."""
+        if len(self.fields) == 2:
+            runs = {row["setting"]: row for row in self.rows}
+            across, each = self.fields
+            return plots.lines([runs[row["setting"]] | row for row in self.by_setting], across, each, ax)
         return plots.seeds(self.by_setting, self.rows, ax)
 
     def blocks(self) -> list[Block]:
@@ -37,5 +42,7 @@ class Sweep(Rows):
             )
         note = "Ranges of KL are 95% intervals over windows. compare() pairs the runs, which tells closer ones apart."
         note += " KL is the mean over seeds, and their spread is a standard deviation and a range." * has_seeds
-        picture = Picture(self.plot, "KL for each setting", (7.5, 0.9 + 0.3 * len(table)))
+        picture = Picture(
+            self.plot, "KL for each setting", (7.5, 3.2 if len(self.fields) == 2 else 0.9 + 0.3 * len(table))
+        )
         return [Table(table), picture, *failures, Note(note)]

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from workbench.base.values import Row
 from workbench.display import plots
-from workbench.display.blocks import Block, Cell, Lead, Note, Picture, Table, View, inline, visible
-from workbench.measure.statistics import TOO_FEW, is_too_wide
+from workbench.display.blocks import Block, Cell, Lead, Note, Paragraph, Picture, Table, View, inline, visible
+from workbench.measure.statistics import LARGE_KL, SMALL_KL, TOO_FEW, is_too_wide
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -50,6 +51,21 @@ def _evaluation(row: Row) -> str:
 
 def quality_facts(row: Row) -> dict[str, str]:
     return {name: inline(cell) for name, cell in _quality_cells(row).items() if cell} | {"Scored on": _evaluation(row)}
+
+
+def beside_float(rows: list[Row]) -> list[Block]:
+    """One result's figures, after the float model's if there are any, and what they mean."""
+    row, table = rows[-1], Table([{"Model": each["recipe"], **_quality_cells(each)} for each in rows])
+    if len(rows) == 1 or row["fine_tuned"] or not math.isfinite(row["kl"]):
+        return [table, Note(f"Scored on {_evaluation(row)}.")]
+    size = "small" if row["kl"] < SMALL_KL else "moderate" if row["kl"] < LARGE_KL else "large"
+    words = (
+        f"The loss is {size}. KL measures how far the predictions are from the float model's, and 0 would mean the "
+        f"same. As a rule of thumb, under {SMALL_KL} is small and over {LARGE_KL} is large. Top-1 says that both "
+        f"models would pick the same next token {row['top1']:.0%} of the time. Perplexity is how surprised a model is "
+        f"by the text, so lower is better. Ranges are 95% intervals, on {_evaluation(row)}."
+    )
+    return [table, Paragraph(words)]
 
 
 def _if_kl(rows: list[Row], picture: Picture) -> list[Block]:

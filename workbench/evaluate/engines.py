@@ -51,6 +51,10 @@ class Engine(ABC):
     def _likelihoods(self, requests: list[Request]) -> Arrays: ...
 
     @abstractmethod
+    def _logits_along(self, requests: list[Request]) -> Generator[Tensor, None, None]:
+        """[n, V] at a time, for every token of the continuations in order."""
+
+    @abstractmethod
     def _generate(self, prompts: list[Prompt]) -> list[list[int]]: ...
 
     def _key(self, *parts: object) -> str:
@@ -88,6 +92,21 @@ class Engine(ABC):
             for each in (track(rounds, self.name, "round") if len(rounds) > 1 else rounds)
         ]
         return {name: np.concatenate([each[name] for each in found])[np.argsort(order)] for name in found[0]}
+
+    def divergences(self, requests: list[Request], reference: StageEngine) -> np.ndarray:
+        """The mean KL from the reference along each continuation."""
+
+        def compute() -> Arrays:
+            from workbench.measure.metrics import divergences
+
+            with closing(self._logits_along(requests)) as logits:
+                found = divergences(logits, reference.along(requests))
+            lengths = np.array([len(each.continuation) for each in requests])
+            return {"kl": np.add.reduceat(found, lengths.cumsum() - lengths) / lengths}
+
+        if self.key == reference.key:
+            return np.zeros(len(requests))
+        return self.store.arrays("likelihoods", self._key("kl", requests, reference.key), compute)["kl"]
 
     def _fit(self, request: Request) -> Request:
         room = self.context + 1 - len(request.continuation)
@@ -157,6 +176,30 @@ class StageEngine(Engine):
         for start in track(range(0, windows.tokens.size, size), f"{self.name}: scoring", "batch"):
             yield logits(start, start + size)
 
+    def along(self, requests: list[Request]) -> Callable[[int, int], Tensor]:
+        """Its logits for a run of the continuations' tokens."""
+        from workbench.evaluate.inference import hidden_along, logits_of
+
+        def compute() -> Arrays:
+            return {
+                "hidden": hidden_along(self.layers(), requests, f"{self.name}: reading answers").cpu().numpy()[None]
+            }
+
+        return logits_of(self.layers, self.store.arrays("references", self._key(requests), compute)["hidden"])
+
+    def _logits_along(self, requests: list[Request]) -> Generator[Tensor, None, None]:
+        from workbench.evaluate.inference import LOGITS_AT_ONCE
+
+        logits, size = self.along(requests), LOGITS_AT_ONCE // self.checkpoint.architecture.vocabulary
+        for start in range(0, sum(len(each.continuation) for each in requests), size):
+            yield logits(start, start + size)
+
+    def writer(self) -> Callable[[Prompt], Generator[int, None, None]]:
+        """Gives a prompt's new tokens as they come. It holds the whole model."""
+        from workbench.evaluate.inference import writer
+
+        return writer(self.layers())
+
     def _likelihoods(self, requests: list[Request]) -> Arrays:
         from workbench.evaluate.inference import likelihoods
 
@@ -188,6 +231,12 @@ class ProgramEngine(Engine):
             for chunk in chunks:
                 yield torch.from_numpy(chunk)
                 bar.update(len(chunk))
+
+    def _logits_along(self, requests: list[Request]) -> Generator[Tensor, None, None]:
+        import torch
+
+        with closing(self.runtime.run("logits_along", requests)) as chunks:
+            yield from map(torch.from_numpy, track(chunks, f"{self.name}: reading answers", "answer", len(requests)))
 
     def _likelihoods(self, requests: list[Request]) -> Arrays:
         fed = [*{tuple(each.context) for each in requests}, *(each.continuation[:-1] for each in requests)]

@@ -163,16 +163,18 @@ class Evaluator:
             "window_tokens": length + 1,
         }
 
-    def read_tasks(self, tasks: list[Task], models: list[Quantized]) -> list[TaskScorer]:
-        """Every task is read before any is scored."""
+    def check_not_learned(self, file: Path | None, models: list[Quantized]) -> None:
         adapters = [model.recipe.adapter for model in models if model.recipe.adapter]
         learned_from = [adapter.own_text for adapter in adapters if adapter.own_text]
         learned_from += [self.texts.sources["calibration"] for model in models if model.calibrated_on()[0]]
+        if file and any(user_path(text.source).resolve() == file.resolve() for text in learned_from):
+            raise UserError(f"{file} is also text that a recipe learned from, which would flatter it. Use another.")
+
+    def read_tasks(self, tasks: list[Task], models: list[Quantized]) -> list[TaskScorer]:
+        """Every task is read before any is scored."""
         scorers: list[TaskScorer] = []
         for task in tasks:
-            file = task.parts()[1]
-            if file and any(user_path(text.source).resolve() == file.resolve() for text in learned_from):
-                raise UserError(f"{file} is also text that a recipe learned from, which would flatter it. Use another.")
+            self.check_not_learned(task.parts()[1], models)
             if task.in_harness:
                 from workbench.evaluate.harness import HarnessTask
 

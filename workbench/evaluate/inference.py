@@ -1,6 +1,6 @@
 """Logits, likelihoods and generation on the PyTorch stages."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from functools import cache
 
 import numpy as np
@@ -49,12 +49,17 @@ def _grow(requests: list[Request], largest: float, long_from: int | None) -> Ite
 
 
 @torch.no_grad()
+def hidden_along(layers: FloatLayers, requests: list[Request], description: str) -> Tensor:
+    """What the head reads before each token of the continuations. Neighbouring requests share their work."""
+    trees = _grow(requests, layers.runnable.largest_tree, layers.architecture.long_from)
+    return layers.runnable.hidden_of_trees(list(trees), description)
+
+
+@torch.no_grad()
 def likelihoods(layers: FloatLayers, requests: list[Request], description: str) -> Arrays:
-    """Each continuation's "logprob", and whether it is the "greedy" one. Neighbouring requests share their work."""
-    network = layers.runnable
-    trees = _grow(requests, network.largest_tree, layers.architecture.long_from)
-    hidden = network.hidden_of_trees(list(trees), description)
-    head, size = network.head(), LOGITS_AT_ONCE // layers.architecture.vocabulary
+    """Each continuation's "logprob", and whether it is the "greedy" one."""
+    hidden = hidden_along(layers, requests, description)
+    head, size = layers.runnable.head(), LOGITS_AT_ONCE // layers.architecture.vocabulary
     targets = torch.tensor([token for request in requests for token in request.continuation], device=layers.device)
     slices = list(zip(hidden.split(size), targets.split(size), strict=True))
     scores = [score_targets(head(x), wanted) for x, wanted in track(slices, description, "batch")]
@@ -63,12 +68,22 @@ def likelihoods(layers: FloatLayers, requests: list[Request], description: str) 
     return {"logprob": np.add.reduceat(logprob, starts), "greedy": np.minimum.reduceat(greedy, starts)}
 
 
+def writer(layers: FloatLayers) -> Callable[[Prompt], Generator[int, None, None]]:
+    model = layers.for_many_calls().runnable.whole()
+
+    @torch.no_grad()
+    def tokens(prompt: Prompt) -> Generator[int, None, None]:
+        yield from (token for _, token in write(model.reader(), {0: prompt}, str))
+
+    return tokens
+
+
 @torch.no_grad()
 def generate(
     layers: FloatLayers, prompts: list[Prompt], decode: Callable[[list[int]], str], description: str
 ) -> list[list[int]]:
     """The new tokens for each prompt. Those of like length are continued together."""
-    model, written = layers.runnable.whole(), [list[int]() for _ in prompts]
+    model, written = layers.for_many_calls().runnable.whole(), [list[int]() for _ in prompts]
     waiting = sorted(enumerate(prompts), key=lambda each: -len(each[1].tokens))
     with progress_bar(description, "token", sum(prompt.limit for prompt in prompts)) as bar:
         while waiting:

@@ -36,6 +36,16 @@ def score_targets(logits: Tensor, targets: Tensor) -> Tensor:
     return torch.cat(scores, 1)
 
 
+def divergences(slices: Iterable[Tensor], reference: Callable[[int, int], Tensor]) -> np.ndarray:
+    """The KL of each row of some logits. `reference` gives its own for a run of the rows."""
+    done, found = 0, []
+    for logits in slices:
+        wanted = reference(done, done := done + len(logits))
+        unused = torch.zeros(len(logits), dtype=torch.long, device=wanted.device)
+        found.append(score_tokens(logits.to(wanted.device), wanted, unused)[0])
+    return torch.cat(found).clamp(min=0).cpu().double().numpy()
+
+
 def score_windows(
     slices: Iterable[Tensor], reference: Callable[[int, int], Tensor] | None, tokens: np.ndarray
 ) -> Arrays:

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from workbench.base.errors import UserError, first_line
 from workbench.data.templates import render_chat
+from workbench.data.turns import INSTRUCTING, Turn
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -22,9 +24,16 @@ class Request(NamedTuple):
         return self.context + self.continuation[:-1]
 
 
-def shared_length(first: list[int], second: list[int]) -> int:
+def shared_length[Item](first: list[Item], second: list[Item]) -> int:
     pairs = enumerate(zip(first, second, strict=False))
     return next((index for index, (one, other) in pairs if one != other), min(len(first), len(second)))
+
+
+def split_at_difference(first: str, second: str) -> list[tuple[str, str, str]]:
+    """Each text as what they share, its first word that differs, and the rest."""
+    words = [re.findall(r"\s*\S+|\s+", each) for each in (first, second)]
+    at = shared_length(*words)
+    return [("".join(each[:at]), "".join(each[at : at + 1]), "".join(each[at + 1 :])) for each in words]
 
 
 class Prompt(NamedTuple):
@@ -48,17 +57,26 @@ class Query(NamedTuple):
     tokens: list[int]
 
     @classmethod
-    def of(cls, tokenizer: Any, prompt: str, chat: bool = True) -> Query:
-        """Through the chat template, if there is one and `chat` is set."""
+    def of(cls, tokenizer: Any, asked: str | list[Turn], chat: bool = True, tools: list[Any] | None = None) -> Query:
+        """Through the chat template, if there is one and `chat` is set. Without it, only a lone question will do."""
+        turns = [{"role": "user", "content": asked}] if isinstance(asked, str) else asked
+        if not turns or turns[-1]["role"] == "assistant":
+            raise UserError("The chat must end with a turn for the model to answer. Add the user's.")
+        is_lone, prompt = [turn["role"] for turn in turns] == ["user"] and not tools, turns[-1]["content"]
         if is_chat := bool(chat and tokenizer.chat_template):
-            turn = [{"role": "user", "content": prompt}]
             try:
-                prompt = render_chat(tokenizer, turn, add_generation_prompt=True)
+                prompt = render_chat(tokenizer, turns, tools=tools or None, add_generation_prompt=True)
             except Exception as error:  # a template is a program, and can raise anything
                 raise UserError(
-                    f"The model's chat template rejects a lone user turn: {first_line(error)}. "
-                    "Write the prompt out in full, and pass chat=False."
+                    f"The model's chat template rejects {'a lone user turn' if is_lone else 'this chat'}: "
+                    f"{first_line(error)}. Write the prompt out in full, and pass chat=False."
                 ) from None
+            for turn in (
+                turn for turn in turns if turn["role"] in INSTRUCTING and turn["content"].strip() not in prompt
+            ):
+                raise UserError(f"The model's chat template drops a {turn['role']} turn. Put that text in the user's.")
+        elif not is_lone:
+            raise UserError("Messages need a chat template. Give plain text, or use a chat model with chat=True.")
         if not (tokens := tokenizer.encode(prompt, add_special_tokens=not is_chat, verbose=False)):
             raise UserError("The prompt is empty. Give some text to continue.")
         return cls(prompt, is_chat, tokens)

@@ -8,6 +8,7 @@ import numpy as np
 from workbench.base.store import Arrays
 
 TOO_FEW = "too few to tell"
+SMALL_KL, LARGE_KL = 0.05, 0.2  # rules of thumb, in nats per token
 _WIDEST_RATIO = 10  # between the ends of an interval that still says something about a perplexity
 
 

@@ -6,6 +6,7 @@ from typing import Any
 
 from workbench.base.errors import UserError
 from workbench.base.files import naming_a_full_disk, user_path
+from workbench.base.progress import bar_class
 
 CONFIG, ADAPTER_CONFIG = "config.json", "adapter_config.json"
 _PART = r"\w[\w.-]*"
@@ -60,13 +61,7 @@ class Source:
         return Path(hub.hf_hub_download(self._repository, (cached or files)[0], revision=revision))
 
     def _snapshot(self, hub: Any, patterns: list[str]) -> Path:
-        from huggingface_hub.utils.tqdm import tqdm
-
-        class IfSlow(tqdm):
-            def __init__(self, *arguments: Any, **options: Any) -> None:
-                super().__init__(*arguments, **options | {"delay": 1, "leave": False})
-
-        options = {"revision": self.revision, "allow_patterns": patterns, "tqdm_class": IfSlow}
+        options = {"revision": self.revision, "allow_patterns": patterns, "tqdm_class": bar_class(delay=1)}
         return Path(hub.snapshot_download(self._repository, **options))
 
     def _from_the_hub(self, download: Any, *arguments: Any) -> Path:

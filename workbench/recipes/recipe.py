@@ -226,7 +226,17 @@ def is_fast(recipe: Recipe) -> bool:
     return all(getattr(recipe, each) == getattr(_FAST, each) for each in ("weights", "head", "activations", "rotation"))
 
 
-PRESETS = {
+class _UnknownPreset(UserError, KeyError):
+    __str__ = UserError.__str__
+
+
+class _Presets(dict[str, Recipe]):
+    def __missing__(self, name: str) -> Recipe:
+        raise _UnknownPreset(str(unknown("preset", str(name), self)))
+
+
+PRESETS = _Presets()
+PRESETS |= {
     "float": Recipe(),
     "int8": Recipe(weights=Int(8), activations=Int(8)),
     "fp8": Recipe(weights=FP8(), activations=FP8()),
@@ -261,13 +271,13 @@ def as_recipe(recipe: RecipeLike) -> Recipe:
         return recipe
     if isinstance(recipe, Mapping):
         fields = _with_adapter_bits(dict(recipe))
-        return _preset(str(fields.pop("preset", "float"))).replace(**fields)
+        return PRESETS[str(fields.pop("preset", "float"))].replace(**fields)
     path = user_path(str(recipe))
     if str(recipe) not in PRESETS and (path.suffix.lower() == ".toml" or path.is_file()):
         return Recipe.load(path)
     if str(recipe) not in PRESETS and (recipe == RELEASED or path.is_dir()):
         return Recipe(checkpoint=RELEASED if recipe == RELEASED else str(path.resolve()))
-    return _preset(str(recipe))
+    return PRESETS[str(recipe)]
 
 
 def _with_adapter_bits(fields: dict[str, Any]) -> dict[str, Any]:
@@ -286,9 +296,3 @@ def within(
     is_sized = isinstance(fields, Mapping) and fields.get("preset") in SIZED
     given = {"max_mb": max_mb, "target": target, "min_decode_tok_s": min_decode_tok_s}
     return {**given, **fields} if is_sized and isinstance(fields, Mapping) else recipe
-
-
-def _preset(name: str) -> Recipe:
-    if name not in PRESETS:
-        raise unknown("preset", name, PRESETS)
-    return PRESETS[name]

@@ -3,7 +3,7 @@
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from functools import cache, partial
+from functools import cache, lru_cache, partial
 from itertools import chain
 from pathlib import Path
 
@@ -26,6 +26,7 @@ class Program(ABC):
         self.folder, self.manifest = folder, (manifest := read_manifest(folder))
         self.context, self.prefill, self.vocabulary = manifest["context"], manifest["prefill"], manifest["vocabulary"]
         self._rewinds_within, self._fed = manifest.get("rewinds_within", self.context), list[int]()
+        self.latest_text: list[int] = []  # that `generate` fed it
 
     @abstractmethod
     def _call(self, tokens: Sequence[int], start: int) -> Tensor:
@@ -135,15 +136,34 @@ def likelihoods(open_program: Opener, requests: list[Request]) -> Iterator[tuple
         previous = request
 
 
+def logits_along(open_program: Opener, requests: list[Request]) -> Iterator[np.ndarray]:
+    """For each request, the logits [T, V] before each token of its continuation."""
+    program = open_program()
+    for context, continuation in requests:
+        rows = chain([program.feed(context, 0)], program.each(continuation[:-1], len(context)))
+        yield torch.stack([row.clone() for row in rows]).numpy()
+
+
+def converse(open_program: Opener, prompt: Prompt, is_kept: bool) -> Iterator[int]:
+    """One reply's tokens. A child process can keep the program, and what that has read, for the next."""
+    opener = partial(_kept, open_program) if is_kept else open_program
+    yield from (token for _, token in generate(opener, [prompt]))
+
+
+@lru_cache(maxsize=1)
+def _kept(open_program: Opener) -> Program:
+    return open_program()
+
+
 def generate(open_program: Opener, prompts: list[Prompt]) -> Iterator[tuple[int, int]]:
     """Each prompt's number with each of its new tokens. Writing also stops at the end of the context."""
-    program, held = open_program(), list[int]()
+    program = open_program()
     tokenizer = cache(partial(load_tokenizer, program.folder))
 
     def read(texts: dict[int, list[int]]) -> Tensor:
         (text,) = texts.values()
-        start = min(shared_length(held, text), len(text) - 1)
-        held[:] = text
+        start = min(shared_length(program.latest_text, text), len(text) - 1)
+        program.latest_text = text
         return program.feed(text[start:], start)[None]
 
     for number, prompt in enumerate(prompts):

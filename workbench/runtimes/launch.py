@@ -6,7 +6,7 @@ import gc
 import platform
 import sys
 from abc import ABC, abstractmethod
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing, contextmanager
 from copy import copy
 from dataclasses import dataclass
@@ -121,10 +121,16 @@ class Runtime(ABC):
                 written[index].append(token)
         return written
 
-    def write(self, query: Query, limit: int) -> str:
-        """Greedy text of up to `limit` tokens, or until the context is full."""
+    @contextmanager
+    def writer(self) -> Iterator[Callable[[Prompt], Generator[int, None, None]]]:
+        """Gives a prompt's new tokens as they come."""
+        yield lambda prompt: self.run("converse", prompt, False)
+
+    def write(self, query: Query, limit: int) -> tuple[str, bool]:
+        """Greedy text of up to `limit` tokens, or until the context is full, and whether it came to an end token."""
         (new,) = self.generate([Prompt(query.tokens, limit, self.manifest["eos_ids"])], "Generating")
-        return str(load_tokenizer(self.folder).decode(new, skip_special_tokens=True))
+        has_ended = len(new) < min(limit, self.context + 1 - len(query.tokens))
+        return str(load_tokenizer(self.folder).decode(new, skip_special_tokens=True)), has_ended
 
     def try_writing(self, queries: list[tuple[Query, int]]) -> Row:
         """The "text" that an app's own runner writes after the first query, and any "runner_fault", if one is here."""
@@ -183,6 +189,13 @@ class Host(Runtime):
     def run(self, function: str, *arguments: Any) -> Generator[Any, None, None]:
         return self._stream(f"feeding:{function}", _Opener(self.program, self.folder), *arguments)
 
+    @contextmanager
+    def writer(self) -> Iterator[Callable[[Prompt], Generator[int, None, None]]]:
+        release_gpu()
+        with one_process("workbench.runtimes.feeding", self._environment()) as call:
+            opener = _Opener(self.program, self.folder)
+            yield lambda prompt: call("workbench.runtimes.feeding:converse", opener, prompt, True)
+
     def measure(self, prompt_tokens: int, new_tokens: int, rounds: int) -> Generator[dict[str, Any], None, None]:
         return self._stream(f"{self.program.partition(':')[0]}:measure", self.folder, prompt_tokens, new_tokens, rounds)
 
@@ -204,12 +217,12 @@ class StockRunner(Host):
             return self._shared(f"workbench.runtimes.{function}", *arguments)
         return super()._stream(function, *arguments)
 
-    def write(self, query: Query, limit: int) -> str:
+    def write(self, query: Query, limit: int) -> tuple[str, bool]:
         # A runner that takes the program for a ring buffer lets the last token stand outside the context.
         room = self.context - len(query.tokens) + (1 < self.manifest["prefill"] < self.context)
         with closing(self._stream(f"{self.runner}:write", self.folder, [(query, min(limit, room))])) as written:
             (pieces,) = track(written, "Generating", "prompt", 1)
-        return self._text(pieces)
+        return self._text(pieces), len(pieces) < min(limit, room)
 
     def _text(self, pieces: list[bytes]) -> str:
         """As transformers would decode them: without special tokens, or the space that opens a first word."""
@@ -321,7 +334,7 @@ def on_this_machine(folder: Path, store: Store) -> Host:
     return others.get(manifest["target"], usual)(folder, store)
 
 
-@dataclass
+@dataclass(frozen=True)
 class _Opener:
     """Names the program's class, so that only the child process imports it."""
 

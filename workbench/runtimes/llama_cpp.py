@@ -94,6 +94,6 @@ def write_both_ways(folder: Path, queries: list[tuple[Query, int]]) -> Iterator[
     """From the text, and from the tokens that transformers reads in it."""
     program = LlamaCppProgram(folder)
     for query, limit in queries:
-        written = _write(program, query, limit)
+        written, program.latest_text = _write(program, query, limit), []
         fed = generate(lambda: program, [Prompt(query.tokens, limit, program.manifest["eos_ids"])])
         yield written, [program.model.piece(token) for _, token in fed]

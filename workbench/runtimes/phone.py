@@ -77,16 +77,17 @@ class OnPhone(Runtime):
     def _writer(self) -> Any:
         """Holds the files that `_generate` needs."""
 
-    def write(self, query: Query, limit: int) -> str:
+    def write(self, query: Query, limit: int) -> tuple[str, bool]:
         with self._writer():
             text, _ = self._generate(query, min(limit, self.context - len(query.tokens)), False)
+        printed = text
         for end in self._tokenizer.convert_ids_to_tokens(self.manifest["eos_ids"]):
             text = text.partition(end)[0]  # Qualcomm's runner has end tokens of its own
-        return text
+        return text, text != printed  # the runners print the end token
 
     def try_writing(self, queries: list[tuple[Query, int]]) -> Row:
         """Its logits come by another route than its text, so the two are not compared."""
-        return {"text": self.write(*queries[0])} if queries and self._has_writer else {}
+        return {"text": self.write(*queries[0])[0]} if queries and self._has_writer else {}
 
     @cached_property
     def _tokenizer(self) -> Any:

@@ -117,6 +117,10 @@ class FloatLayers:
             return Linear(bridge, None)
         return Hadamard(self.hadamards[site]) if site in self.hadamards else nn.Identity()
 
+    def for_many_calls(self) -> "FloatLayers":
+        """The same arithmetic, with whatever each call would do to the weights done once."""
+        return self
+
     @property
     def network(self) -> "Network":
         """transformers' forward pass over these layers."""

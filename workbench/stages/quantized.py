@@ -93,6 +93,10 @@ class PreparedLayers(CacheRounded):
     def online(self, site: str) -> nn.Module:
         return RoundRows(self.plan.tables[site]) if site in self.plan.tables else super().online(site)
 
+    def for_many_calls(self) -> FloatLayers:
+        has_own_kernels = self.plan.static or self.device != "cpu"
+        return self if has_own_kernels else Dequantized(self.base, self.plan, self.codes, self.adapters)
+
     def table_codes(self, path: str) -> Iterator[Codes]:
         """Of one of the plan's `tables`, a run of rows at a time."""
         table = self.checkpoint.stored(f"{path}.weight")
@@ -121,6 +125,16 @@ class PreparedLayers(CacheRounded):
 
     def embedding(self, name: str) -> nn.Module:
         return Table(self.rounded_weight(name))
+
+
+class Dequantized(PreparedLayers):
+    """Float weights that hold what the codes stand for."""
+
+    def quantized_linear(self, name: str) -> nn.Module:
+        return Linear(self.codes(name).dequantize(), self.bias(name), self.plan.schemes[name].activations)
+
+    def factor(self, codes: Codes) -> nn.Module:
+        return Linear(codes.dequantize(), None, Int(8))
 
 
 class ConvertedLayers(PreparedLayers):

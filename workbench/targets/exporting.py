@@ -19,10 +19,13 @@ from workbench.model.tokenizer_files import tokenizer_key
 from workbench.recipes.recipe import as_recipe
 from workbench.targets.executorch import ExecuTorch
 from workbench.targets.folder import MANIFEST, MANIFEST_FORMAT, libraries, list_files, lowering_version, read_manifest
+from workbench.targets.readme import README, prompt_format, write_readme
 from workbench.targets.target import Lengths, Target
 
 if TYPE_CHECKING:
     from workbench.quantize.model import Quantized
+
+_PROMPTS = "prompts.json"  # kept with the tokenizer, so that a later export need not load that
 
 
 def shipped_tokenizer(model: Quantized, target: Target) -> Path:
@@ -33,6 +36,7 @@ def shipped_tokenizer(model: Quantized, target: Target) -> Path:
         target.start_writer()  # checking the tokenizer takes seconds, on one core
         (folder / "files").mkdir()
         (folder / MANIFEST).write_text(json.dumps(target.write_tokenizer(checkpoint, folder / "files")))
+        (folder / _PROMPTS).write_text(json.dumps(prompt_format(checkpoint.tokenizer)))
         if isinstance(target, ExecuTorch) and not target.own_tokenizer:  # which would have refused a fault
             model.store.json("tokenizer checks", tokenizer_check_key(model, target, folder / "files"), lambda: None)
 
@@ -76,8 +80,10 @@ def write_export(model: Quantized, target: Target, lengths: Lengths, *extra: Any
         with closing(target.write(job, folder, *extra)) as steps:
             *_, layout = track(steps, f"{name}: exporting", "block", total=len(architecture.parts))
         shutil.copytree(tokenizer / "files", folder, dirs_exist_ok=True)
-        written = manifest | {"files": list_files(folder)} | layout
-        (folder / MANIFEST).write_text(json.dumps({"notes": target.app_notes(written)} | written, indent=2) + "\n")
+        written = manifest | {"files": sorted({*list_files(folder), README})} | layout
+        written = {"notes": target.app_notes(written)} | written
+        write_readme(folder, target, written, json.loads((tokenizer / _PROMPTS).read_text()))
+        (folder / MANIFEST).write_text(json.dumps(written, indent=2) + "\n")
 
     program_key = digest(model.key, target.name, asdict(target), target.toolchain(), lengths, lowering_version())
     if target.is_a_checkpoint:  # torchao's removes its shards when it has used them, so no two may share them

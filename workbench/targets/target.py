@@ -21,6 +21,7 @@ from workbench.model.checkpoint import Checkpoint
 from workbench.recipes.plan import Plan
 from workbench.recipes.recipe import Recipe, is_auto, is_fast, with_fused_methods
 from workbench.targets.folder import read_manifest
+from workbench.targets.readme import README, Call, Example
 from workbench.targets.text_check import transformers_fault
 
 if TYPE_CHECKING:
@@ -35,7 +36,8 @@ _WHY_ON_CPU = {
     "cache, so it runs in ExecuTorch's own kernels",
     "fast_hadamard_transform": "{0} has no Hadamard transform, and a matrix of this size would be slower",
     "arange|sym_size|_local_scalar_dense|_to_copy|et_view|view_copy|select_copy|unsqueeze_copy|add|sub|ge|le|lt|"
-    "gt|remainder|bitwise_and|where|scalar_tensor|cos|sin": "it works on positions or shapes, which {0} leaves to the runtime",
+    "gt|remainder|bitwise_and|where|scalar_tensor|cos|sin": "it works on positions or shapes, which {0} leaves to "
+    "the runtime",
 }
 
 
@@ -129,6 +131,13 @@ class Target(ABC):
 
     def app_notes(self, manifest: dict[str, Any]) -> list[str]:
         """What an app has to do, or to have, to run the export rightly."""
+        return []
+
+    def app_files(self, manifest: dict[str, Any]) -> list[str]:
+        return [name for name in manifest["files"] if name != README]
+
+    def calls(self, manifest: dict[str, Any], example: Example) -> list[Call]:
+        """How each runtime is given the example, for the export's README."""
         return []
 
     def toolchain(self) -> str | None:

@@ -14,8 +14,8 @@ from workbench.formats.codes import Codes, grouped
 from workbench.methods.adapters import QLoRA
 from workbench.model.architecture import EMBEDDING, HEAD
 from workbench.recipes.plan import Plan
-from workbench.stages.layers import FloatLayers, Linear, straight_through
-from workbench.stages.quantized import FakeQuantizedLinear, PreparedLayers
+from workbench.stages.layers import FloatLayers, straight_through
+from workbench.stages.quantized import Dequantized, FakeQuantizedLinear
 from workbench.toolkit.backprop import Kept
 from workbench.toolkit.training import Run
 
@@ -28,12 +28,7 @@ _RATE_OF_SCALES = 3e-4  # of each scale
 _OFF_THE_EDGE = 0.9
 
 
-class _Frozen(PreparedLayers):
-    def quantized_linear(self, name: str) -> nn.Module:
-        return Linear(self.codes(name).dequantize(), self.bias(name), self.plan.schemes[name].activations)
-
-
-class _Latent(_Frozen):
+class _Latent(Dequantized):
     def __init__(
         self, base: FloatLayers, plan: Plan, codes: Callable[[str], Codes], weights: dict[str, Tensor]
     ) -> None:
@@ -77,7 +72,7 @@ class _RoundedTogether(FakeQuantizedLinear):
         return straight_through(x.detach() @ self.first.T @ self.second.T, y) if torch.is_grad_enabled() else y
 
 
-class _Merging(_Frozen):
+class _Merging(Dequantized):
     def linear(self, name: str) -> nn.Module:
         weights, activations = self.plan.schemes[name]
         if not (weights and f"{name}.A" in self.adapters):
@@ -151,5 +146,5 @@ def train_adapters(
             adapters |= {f"{layer}.{factor}": codes(layer).nested[factor].clone() for factor in "AB"}
         rates[f"{layer}.A"] = options.learning_rate or of_a * _RATE_OF_A / columns**0.5
         rates[f"{layer}.B"] = options.learning_rate or of_b * _RATE_OF_B * _typical(source.weight(layer))
-    kind = _Merging if plan.merges_exactly else _Frozen
+    kind = _Merging if plan.merges_exactly else Dequantized
     return adapters, _train(run, adapters, rates, kind(source, plan, codes, adapters))

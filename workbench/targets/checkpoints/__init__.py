@@ -2,7 +2,7 @@
 
 import math
 from pathlib import Path
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from workbench.base.errors import UserError
 from workbench.base.keys import version_of
@@ -13,6 +13,7 @@ from workbench.model.architecture import Architecture
 from workbench.model.checkpoint import GENERATION, Checkpoint
 from workbench.model.sources import CONFIG
 from workbench.recipes.plan import Plan
+from workbench.targets.readme import TESTED, Call, Example
 from workbench.targets.target import Lengths, Target
 
 _BYTES_PER_LAYER, _BYTES_PER_FLOAT_TENSOR, _BYTES_OF_CONFIG = 800, 200, 10_000  # at most, for names and shapes
@@ -41,6 +42,17 @@ class CheckpointTarget(Target):
         file = folder / GENERATION if (folder / GENERATION).exists() else folder / CONFIG
         ends = read_json(file).get("eos_token_id")
         return ends if isinstance(ends, list) else [] if ends is None else [ends]
+
+    def calls(self, manifest: dict[str, Any], example: Example) -> list[Call]:
+        asked = [{"role": "user", "content": example.question}] if example.is_chat else example.question
+        python = 'from transformers import pipeline\n\nwrite = pipeline("text-generation", ".")\n'
+        python += (
+            f'print(write({asked!r}, max_new_tokens=32, do_sample=False, return_full_text=False)[0]["generated_text"])'
+        )
+        return [
+            Call("vLLM, from this folder", "vllm serve .", "This has never been run."),
+            Call("Python, from this folder", python, TESTED),
+        ]
 
     def layer_mb(self, plan: Plan, layer: str, weights: Format | None = None) -> float:
         if not self.is_packed(plan, layer):

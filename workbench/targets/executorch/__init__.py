@@ -4,16 +4,18 @@ import json
 from abc import abstractmethod
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 from workbench.base.errors import UserError
 from workbench.model.architecture import Architecture, part_of
 from workbench.model.checkpoint import Checkpoint
 from workbench.model.tokenizer_files import edit_tokenizer_settings
 from workbench.recipes.plan import Plan
+from workbench.targets.executorch.calls import in_python, on_android, on_ios
 from workbench.targets.executorch.tokenizer import for_the_runner, unicode_form
 from workbench.targets.executorch.tokenizer_check import runner_fault
-from workbench.targets.folder import TOKENIZER
+from workbench.targets.folder import PROGRAM, TOKENIZER, WEIGHTS
+from workbench.targets.readme import Call, Example
 from workbench.targets.target import Lengths, Target
 from workbench.targets.text_check import SAMPLES
 
@@ -30,6 +32,7 @@ def vectors(architecture: Architecture, part: str | None = None) -> dict[str, in
 
 @dataclass(frozen=True)
 class ExecuTorch(Target):
+    systems: ClassVar[tuple[str, ...]] = ()  # on whose stock runners its programs run
     own_tokenizer: bool = False  # the app does not use the runner's
 
     def refusal(self, plan: Plan) -> str | None:
@@ -81,6 +84,14 @@ class ExecuTorch(Target):
         if form := manifest["unicode_form"]:
             notes.append(f"Normalize prompts to Unicode's {form} form, which most typed text has already.")
         return [*filter(None, notes)]
+
+    def app_files(self, manifest: dict[str, Any]) -> list[str]:
+        return [name for name in (PROGRAM, WEIGHTS, TOKENIZER) if name in manifest["files"]]
+
+    def calls(self, manifest: dict[str, Any], example: Example) -> list[Call]:
+        on_phones = {"Android": on_android, "iOS": on_ios}
+        in_apps = [on_phones[system](manifest, example) for system in self.systems]
+        return [in_python(manifest, example, is_tested=not self.runs_on), *in_apps] if in_apps else []
 
     def limit_note(self, lengths: Lengths) -> str | None:
         """The limit that an app must pass, if the runner does not stop by itself when the context is full."""

@@ -20,6 +20,7 @@ from workbench.targets.executorch.tokenizer import unicode_form
 from workbench.targets.folder import GGUF_FILE
 from workbench.targets.gguf.families import FAMILIES, family_of
 from workbench.targets.gguf.types import in_groups_of_32, stored_as, worth_mixing
+from workbench.targets.readme import TESTED, Call, Example
 from workbench.targets.target import Lengths, Target, needs_an_online_step
 from workbench.targets.text_check import misread, miswritten, sample_texts
 
@@ -155,6 +156,25 @@ class GGUF(Target):
         from workbench.targets.gguf.write import write_model
 
         yield from write_model(job.layers, folder / GGUF_FILE)
+
+    def app_files(self, manifest: dict[str, Any]) -> list[str]:
+        return [GGUF_FILE]
+
+    def calls(self, manifest: dict[str, Any], example: Example) -> list[Call]:
+        asked, answer = f"create_completion({example.question!r}", '["text"]'
+        if example.is_chat:
+            asked = f'create_chat_completion([{{"role": "user", "content": {example.question!r}}}]'
+            answer = '["message"]["content"]'
+        python = (
+            f'from llama_cpp import Llama\n\nmodel = Llama("{GGUF_FILE}", n_ctx={manifest["context"]}, verbose=False)\n'
+        )
+        python += f'reply = model.{asked}, max_tokens=128, temperature=0)\nprint(reply["choices"][0]{answer})'
+        ollama = f'echo "FROM ./{GGUF_FILE}" > Modelfile\nollama create mine -f Modelfile\nollama run mine'
+        return [
+            Call("llama.cpp's server", f"llama-server -m {GGUF_FILE}", "Such files have been run in this server."),
+            Call("Python, from this folder", python, TESTED),
+            Call("Ollama", ollama, "This has never been run."),
+        ]
 
     def app_notes(self, manifest: dict[str, Any]) -> list[str]:
         notes = [f"An app needs only {GGUF_FILE}. To serve it, run: llama-server -m {GGUF_FILE}"]

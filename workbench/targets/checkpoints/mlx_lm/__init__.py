@@ -12,6 +12,7 @@ from workbench.recipes.plan import Plan
 from workbench.targets.checkpoints import CheckpointTarget
 from workbench.targets.checkpoints.mlx_lm import families
 from workbench.targets.checkpoints.mlx_lm.families import FAMILIES
+from workbench.targets.readme import TESTED, Call, Example
 from workbench.targets.target import Lengths, is_symmetric, needs_an_online_step
 
 if TYPE_CHECKING:
@@ -33,6 +34,15 @@ class MLXLM(CheckpointTarget):
     name = title = "mlx-lm"
     library, how_to_load = "mlx", "Run the folder with `mlx_lm.generate --model`, or load it with `mlx_lm.load`."
     why_not_timed = "An mlx-lm folder cannot be timed here. On a Mac, run `mlx_lm.benchmark --model` on it."
+
+    def calls(self, manifest: dict[str, Any], example: Example) -> list[Call]:
+        python = 'from mlx_lm import generate, load\n\nmodel, tokenizer = load(".")\n'
+        python += f"prompt = tokenizer.encode({example.prompt!r}, add_special_tokens={not example.is_chat})\n"
+        return [
+            Call(
+                "Python, from this folder", f"{python}print(generate(model, tokenizer, prompt, max_tokens=32))", TESTED
+            )
+        ]
 
     def why_not_run(self) -> str | None:
         has_both = find_spec("mlx_lm") and find_spec("mlx")

@@ -31,6 +31,7 @@ class _WeightOnly(ExecuTorch):
 
 class CoreML(_WeightOnly):
     name, title, delegate = "coreml", "Core ML", "CoreMLBackend"
+    systems = ("iOS",)
     writer, float_bytes = "executorch.apple.coreml", 2
 
     def missing(self) -> str | None:
@@ -50,6 +51,7 @@ class CoreML(_WeightOnly):
 
 class MLX(_WeightOnly):
     name, title, delegate = "mlx", "MLX", "MLXBackend"
+    systems = ("iOS",)
     writer = "executorch.apple.mlx"
 
     def stores(self, weights: Format, inputs: int) -> bool:

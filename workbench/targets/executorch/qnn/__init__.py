@@ -14,6 +14,7 @@ from workbench.formats import Int, Static, spell_format
 from workbench.model.architecture import EMBEDDING, HEAD, Architecture
 from workbench.recipes.plan import Plan
 from workbench.targets.executorch import ExecuTorch
+from workbench.targets.readme import Call, Example
 from workbench.targets.target import Lengths, is_symmetric
 
 _BY_HTP = {
@@ -96,6 +97,11 @@ class QNN(ExecuTorch):
             "Build the runner with this SDK or a later one, and ship its libraries."
         )
         return [needs, *super().app_notes(manifest)]
+
+    def calls(self, manifest: dict[str, Any], example: Example) -> list[Call]:
+        code = 'import workbench as wb\n\nprint(wb.Export(".").on(wb.Phone("runners/")).generate({!r}))'
+        checked = "This runs Qualcomm's qnn_llama_runner, from the folder runners/. It has never run on a real phone."
+        return [Call("An Android phone, over adb", code.format(example.question), checked)]
 
     def format_refusal(self, plan: Plan) -> str | None:
         version, blocks = HTP_VERSIONS[self.soc], len(plan.architecture.blocks)

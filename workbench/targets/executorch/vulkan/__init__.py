@@ -12,6 +12,7 @@ _GROUPS = (32, 64, 128)  # the int8 kernel gives wrong sums for larger groups
 
 class Vulkan(ExecuTorch):
     name, title, delegate = "vulkan", "Vulkan", "VulkanBackend"
+    systems = ("Android",)
     writer = "executorch.vulkan.write"
     runs_on = "Use a phone, or an ExecuTorch that is built with EXECUTORCH_BUILD_VULKAN."
 

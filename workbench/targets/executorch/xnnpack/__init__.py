@@ -17,6 +17,7 @@ _PROGRAM_BYTES_PER_PART, _BYTES_PER_ADAPTER, _BYTES_PER_BLOCK_FOR_CACHE = 32_000
 @dataclass(frozen=True)
 class XNNPACK(ExecuTorch):
     name, title, delegate = "xnnpack", "XNNPACK", "XnnpackBackend"
+    systems = "Android", "iOS"
     writer, lowers_warm = "executorch.xnnpack.write", True
     single_file: bool = False  # the weights are in the program, as the runner for iOS needs
 

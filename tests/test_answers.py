@@ -1,0 +1,136 @@
+"""What models write: the figures against transformers' own generation, and prompts as people save them."""
+
+import json
+
+import pytest
+import torch
+import transformers
+
+import workbench as wb
+from tests import tiny
+from workbench.data.prompts import read_prompts
+from workbench.evaluate.answers import matches, repetition
+
+ASKED = [f"question {each}" * (1 + each % 3) for each in range(12)]
+PROMPTS = wb.Prompts(ASKED, max_tokens=16)
+
+
+@pytest.fixture(scope="module")
+def stopping(tmp_path_factory):
+    """A model that sometimes stops by itself."""
+    model = tiny.make_model("mistral", num_hidden_layers=1, max_position_embeddings=128)
+    model.generation_config.eos_token_id = list(range(1, tiny.VOCABULARY, 13))
+    return tiny.save(model, tmp_path_factory.mktemp("models") / "stopping")
+
+
+def in_transformers(model, tokenizer, prompt):
+    turn = [{"role": "user", "content": prompt}]
+    tokens = torch.tensor([tokenizer.apply_chat_template(turn, add_generation_prompt=True, return_dict=False)])
+    return tokens, model.generate(tokens, max_new_tokens=16, do_sample=False)
+
+
+def test_the_figures_are_those_of_transformers_generation(stopping):
+    study, tokenizer = wb.Study(stopping), tiny.make_tokenizer()
+    (result,) = study.add({"int3": wb.Recipe(weights=wb.Int(3), embedding=None, head=None)})
+    source, rounded = (transformers.AutoModelForCausalLM.from_pretrained(stopping).requires_grad_(False) for _ in "ab")
+    for name in (name for name, scheme in result.plan.schemes.items() if scheme.weights):
+        rounded.get_submodule(name).weight.copy_(result._model.codes()(name).dequantize())
+    kls, stops, lengths = [], [], []
+    for prompt in ASKED:
+        (tokens, theirs), (_, ours) = (in_transformers(each, tokenizer, prompt) for each in (source, rounded))
+        want, got = (each(theirs).logits[0, tokens.shape[1] - 1 : -1].log_softmax(-1) for each in (source, rounded))
+        kls.append(float((want.exp() * (want - got)).sum(-1).mean()))
+        stops.append(int(ours[0, -1]) in source.generation_config.eos_token_id)
+        lengths.append(ours.shape[1] - tokens.shape[1] - stops[-1])
+    of_float, row = study.answers(PROMPTS).rows
+    assert 0 < sum(stops) < len(stops)
+    assert row["answer_kl"] == pytest.approx(sum(kls) / 12, rel=1e-3)
+    assert (row["stopped"], row["answer_tokens"]) == pytest.approx((sum(stops) / 12, sum(lengths) / 12))
+    assert row["stopped_change"] == pytest.approx(row["stopped"] - of_float["stopped"])
+    assert (of_float["answer_kl"], of_float["identical"], of_float["flagged"]) == (0, 1, False)
+
+
+def test_a_broken_model_is_flagged_and_left_out_and_a_sound_one_is_not(stopping):
+    study = wb.Study(stopping, evaluation=wb.Text(windows=2))
+    study.add({"int8": "int8", "<b>int2": wb.Recipe(weights=wb.Int(2), embedding=wb.Int(2), head=wb.Int(2))})
+    answers = study.answers(PROMPTS)
+    assert [row["flagged"] for row in answers.rows] == [False, False, True]
+    assert answers.verdict.startswith("<b>int2 ") and "no loss beyond the intervals in: int8." in answers.verdict
+    assert "<b>int2" not in answers._repr_html_()
+    assert study.best(prefer="size").name == "<b>int2"
+    best = study.best(prefer="size", max_answer_kl=0.05, prompts=PROMPTS)
+    assert (best.name, "needs answer KL of at most 0.05" in best.left_out["<b>int2"]) == ("int8", True)
+    with pytest.raises(wb.UserError, match="No candidate has a share of at least 1 of answers that stop"):
+        study.best(min_stopped=1, prompts=wb.Prompts(ASKED, max_tokens=2))
+
+
+def test_the_shipped_file_is_a_row_with_kl_by_position_up_to_its_context(study):
+    (result,) = study.add("int4-rtn")
+    export = result.export("xnnpack", context=64, prefill=16)
+    answers = result.answers(wb.Prompts([*ASKED[:4], "far too long " * 30], max_tokens=16), export)
+    _, convert, device = answers.rows
+    assert (device["stage"], device["prompts"], answers.by_position[-1]["stop"]) == ("device", 4, 64)
+    assert device["answer_kl"] == pytest.approx(convert["answer_kl"], rel=0.1)
+    assert "too long for a context of 64: prompt 5" in " ".join(answers.notes)
+
+
+@pytest.mark.parametrize(
+    ("answer", "expected", "found"),
+    [
+        (" paris.", "Paris", (True, True)),
+        ("It is in Paris, France.", "paris", (False, True)),
+        ("Because", "Au", (False, False)),
+        ("It is 14.", "4", (False, False)),
+        ("It is -4.5", "4.5", (False, False)),
+        ("首都是北京。", "北京", (False, True)),
+        ("?", "!", (False, False)),
+    ],
+)
+def test_matches(answer, expected, found):
+    assert matches(answer, expected) == found
+
+
+def test_repetition():
+    assert (repetition([1, 2, 3]), repetition([*range(20)]), repetition([1, 2] * 5)) == (0, 0, pytest.approx(5 / 7))
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "expected"),
+    [
+        ("a.txt", "\ufeffWhy?\r\n\r\n How? \r\n", [None, None]),
+        ("a.csv", "Question,Expected\nWhy?,So\nHow?,\n", ["So", None]),
+        ("a.jsonl", '{"prompt": "Why?", "output": 4}\n{"text": "How?"}', ["4", None]),
+        (
+            "a.json",
+            json.dumps(
+                [
+                    {"conversations": [{"from": "human", "value": "Why?"}, {"from": "gpt", "value": "So"}]},
+                    {"messages": [{"role": "system", "content": "Be brief"}, {"role": "user", "content": "How?"}]},
+                ]
+            ),
+            ["So", None],
+        ),
+    ],
+)
+def test_prompts_in_each_layout(name, content, expected, tmp_path):
+    (tmp_path / name).write_bytes(content.encode())
+    questions, notes = read_prompts(wb.Prompts(tmp_path / name))
+    assert ([(each.text, each.expected) for each in questions], notes) == (
+        [*zip(["Why?", "How?"], expected, strict=True)],
+        [],
+    )
+
+
+def test_bad_prompts_are_refused_before_any_compute(llama, tmp_path):
+    (other := tmp_path / "other.csv").write_text("title,body\na,b\nc,d\n")
+    (own := tmp_path / "own.txt").write_text("\n".join(tiny.sentences(300)))
+    study = wb.Study(llama, calibration=wb.Text(own, windows=2), store=tmp_path / "store")
+    study.add("int4-gptq")
+    for prompts, message in {
+        other: "Its columns are 'title', 'body'",
+        own: "learned from",
+        "no.jsonl": "no file",
+    }.items():
+        with pytest.raises(wb.UserError, match=message):
+            study.answers(prompts)
+    assert not list(tmp_path.glob("store/*/codes"))
