@@ -27,7 +27,7 @@ def test_notebook_runs_on_a_tiny_model_and_is_committed_with_outputs(path, llama
         nbformat.read(path, 4),
         {"model": str(one_block if is_for_qualcomm else llama), "out": str(tmp_path), "steps": 8},
     )
-    small |= {"limit": 12, "budgets": [0.25, 0.26, 0.27], "context": 64, "max_kl": 10}
+    small |= {"max_tokens": 8, "limit": 12, "budgets": [0.25, 0.26, 0.27], "context": 64, "max_kl": 10}
     small |= {"task": "../data/tasks/everyday.csv", "input_tokens": 8, "output_tokens": 4, "prompts": 2}
     executed = execute(path, {name: small[name] for name in papermill.inspect_notebook(path).keys() & small.keys()})
     committed = outputs(notebook)

@@ -16,7 +16,9 @@ from tests import tiny
 def test_its_python_and_its_sizes(target, tmp_path, monkeypatch, capfd):
     pytest.importorskip({"gguf": "llama_cpp", "mlx-lm": "mlx_lm"}.get(target, "torch"))
     model, tokenizer = tiny.make_model("qwen3", num_hidden_layers=1, tie_word_embeddings=False), tiny.make_tokenizer()
-    model.lm_head.weight[[not (each.isascii() and each.isalpha()) for each in tokenizer.batch_decode([[at] for at in range(320)])]] = 0
+    model.lm_head.weight[
+        [not (each.isascii() and each.isalpha()) for each in tokenizer.batch_decode([[at] for at in range(320)])]
+    ] = 0
     model.config.max_position_embeddings = 256
     (result,) = wb.Study(tiny.save(model, tmp_path / "model"), evaluation=wb.Text(windows=2, length=16)).add("float")
     export = result.export(target, tmp_path / "out")

@@ -218,7 +218,9 @@ def with_fused_methods(recipe: Recipe) -> Recipe:
 
 
 _FUSED = with_fused_methods(_BEST)
-_FAST = _FUSED.replace(weights=Int(4), head=Int(4), activations=Int(8))
+_FAST = _BEST.replace(
+    weights=Int(4), head=Int(4), rounding=_BEST.rounding.replace(windows=32), rotation=OnlineHadamard(at=("R4", HEAD))
+)
 
 
 def is_fast(recipe: Recipe) -> bool:

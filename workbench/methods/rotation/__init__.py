@@ -8,9 +8,10 @@ from typing import TYPE_CHECKING, Literal, get_args
 
 from pydantic import Field
 
+from workbench.base.errors import UserError
 from workbench.base.values import Seed
 from workbench.formats import Codebook, Int
-from workbench.model.architecture import HEAD
+from workbench.model.architecture import EMBEDDING, HEAD, matches
 from workbench.recipes.method import Rotation, Training
 
 if TYPE_CHECKING:
@@ -30,6 +31,11 @@ def _blocks(widths: dict[str, int], are_dense: bool) -> dict[str, int]:
     """A power of two that divides the width at each site."""
     blocks = {site: min(n & -n, _DENSE_BLOCK) if are_dense else n & -n for site, n in widths.items()}
     return {site: block for site, block in blocks.items() if block > 1}
+
+
+def _is_named(plan: Plan, layer: str, pattern: str) -> bool:
+    """ "R4" stands for the layers that end an MLP, whatever a model calls them."""
+    return layer in plan.architecture.roles.narrowing if pattern == "R4" else matches(pattern, layer)
 
 
 def _queries_and_keys(plan: Plan) -> dict[str, int]:
@@ -138,9 +144,18 @@ class SpinQuant(_Named, Training):
 
 
 class OnlineHadamard(Rotation):
-    """A Hadamard transform at the input of every linear layer. Unlike R1, it leaves the norm gains in place."""
+    """A Hadamard transform at the input of every linear layer. Unlike R1, it leaves the norm gains in place.
+
+    `at` keeps to the layers that match its patterns, and to those that share an input or a table with them.
+    """
 
     method: Literal["online"] = "online"
+    at: tuple[str, ...] | None = None
+
+    def check(self, plan: Plan) -> None:
+        for pattern in set(self.at or ()) - {"R4"}:
+            if not any(matches(pattern, layer) for layer in plan.shapes):
+                raise UserError(f"The pattern {pattern!r} in `at` matches no layer. Use parts of a layer's name.")
 
     def choose(self, plan: Plan) -> tuple[list[str], dict[str, str]]:
         return ["R2"] if plan.architecture.roles.values else [], {}
@@ -148,6 +163,11 @@ class OnlineHadamard(Rotation):
     def hadamards(self, plan: Plan) -> dict[str, int]:
         turned = plan.architecture.roles.values  # R2 does the same for these, at no cost
         widths = {layer: columns for layer, (_, columns) in plan.shapes.items() if layer not in turned}
+        if self.at is not None:
+            named = {layer for layer in widths if any(_is_named(plan, layer, pattern) for pattern in self.at)}
+            sharing = [*plan.architecture.groups, *[(EMBEDDING, HEAD)] * plan.tied]
+            named |= {layer for group in sharing if named.intersection(group) for layer in group}
+            widths = {layer: width for layer, width in widths.items() if layer in named}
         return _blocks(widths | (_queries_and_keys(plan) if plan.recipe.kv_cache else {}), are_dense=True)
 
     def notes(self, plan: Plan) -> list[str]:
