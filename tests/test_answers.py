@@ -83,6 +83,8 @@ def test_the_shipped_file_is_a_row_with_kl_by_position_up_to_its_context(study):
         ("It is 14.", "4", (False, False)),
         ("It is -4.5", "4.5", (False, False)),
         ("首都是北京。", "北京", (False, True)),
+        ("C#", "C++", (False, False)),
+        ("About 1,000.", "1000", (False, True)),
         ("?", "!", (False, False)),
     ],
 )
@@ -97,9 +99,14 @@ def test_repetition():
 @pytest.mark.parametrize(
     ("name", "content", "expected"),
     [
-        ("a.txt", "\ufeffWhy?\r\n\r\n How? \r\n", [None, None]),
-        ("a.csv", "Question,Expected\nWhy?,So\nHow?,\n", ["So", None]),
-        ("a.jsonl", '{"prompt": "Why?", "output": 4}\n{"text": "How?"}', ["4", None]),
+        ("a.txt", "\ufeffWhy?\r\n\r\n How? \r\n", [[], []]),
+        ("a.csv", "Question,Expected\nWhy?,So\nHow?,\n", [["So"], []]),
+        ("a.jsonl", '{"prompt": "Why?", "output": 4}\n{"text": "How?"}', [["4"], []]),
+        (
+            "b.jsonl",
+            '{"prompt": "Why?", "answer": ["a", "b"]}\n{"prompt": "How?", "expected": "c"}',
+            [["a", "b"], ["c"]],
+        ),
         (
             "a.json",
             json.dumps(
@@ -108,7 +115,7 @@ def test_repetition():
                     {"messages": [{"role": "system", "content": "Be brief"}, {"role": "user", "content": "How?"}]},
                 ]
             ),
-            ["So", None],
+            [["So"], []],
         ),
     ],
 )

@@ -42,6 +42,9 @@ def test_float_through_prefill_and_decode_past_the_window_and_in_two_conversatio
     # Going back, as the device stage and tasks do
     torch.testing.assert_close(program.feed([int(tokens[0, 5])], 5), model(tokens).logits[0, 5], atol=2e-4, rtol=0)
     assert least <= export.mb <= most
+    if kind == "lfm2":  # as a bare file, which has no manifest to say that it cannot go back
+        (bare,) = wb.Study(tmp_path / "model", evaluation=wb.Text(windows=2)).add({"bare": export.folder / "model.pte"})
+        assert bare.row()["kl"] < 1e-6
 
     if kind in NAMED:
         tokenizer, prompts = tiny.make_tokenizer(), ["a prompt that is longer than one chunk of the program", "short"]

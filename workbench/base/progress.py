@@ -62,8 +62,14 @@ def bar_class(delay: float = 0) -> type:
     }.get(style(), (tqdm, {}))
 
     class Bar(kind):  # type: ignore[misc,valid-type]
+        monitor_interval = 0  # or each class would start a thread
+
         def __init__(self, *arguments: Any, name: str | None = None, **given: Any) -> None:  # the hub names its bars
             super().__init__(*arguments, **given | {"leave": False, "mininterval": 0.5, "delay": delay} | options)
+
+        def display(self, msg: str | None = None, pos: int | None = None) -> None:
+            if not self.delay or self._time() >= self.start_t + self.delay:  # which `refresh` would not wait for
+                super().display(msg, pos)
 
     return Bar
 

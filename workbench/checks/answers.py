@@ -60,7 +60,7 @@ def _pairs(interview: Interview, label: Row, written: Written, of_float: Written
         scores = {name: None if np.isnan(each[index]) else float(each[index]) for name, each in ours.items()}
         rows.append(
             label
-            | {"prompt": question.text, "expected": question.expected}
+            | {"prompt": question.text, "expected": " or ".join(question.expected) or None}
             | {"float_answer": of_float.texts[index], "answer": written.texts[index]}
             | {"float_stopped": float(theirs["stopped"][index])}
             | scores

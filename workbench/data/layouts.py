@@ -36,8 +36,8 @@ def read_row(columns: Columns, column: str | None) -> str | Chat | None:
     return _with_preamble(columns, _exchange(columns))._replace(is_exchange=True)
 
 
-def read_question(columns: Columns, column: str | None) -> tuple[Chat, str | None] | None:
-    """The chat up to the answer, and that answer if the row has one. None if it asks nothing."""
+def read_question(columns: Columns, column: str | None) -> tuple[Chat, list[str]] | None:
+    """The chat up to the answer, and the answers that count as right. None if it asks nothing."""
     names = (plain_name(column),) if column else _CHATS if columns.peek(*_CHATS) else _TEXTS
     if not column and names is _TEXTS and columns.peek(*_QUESTIONS) is not None:
         chat = _with_preamble(columns, _asked(columns))
@@ -45,11 +45,15 @@ def read_question(columns: Columns, column: str | None) -> tuple[Chat, str | Non
         return None
     else:
         chat = found if isinstance(found, Chat) else _with_preamble(columns, [say("user", found)])
-    answer = _text_or_turns(columns.take(*_ANSWERS, *_EXPECTED))
-    turns = chat.turns + (read_turns(answer) if isinstance(answer, list) else [])
+    answer, turns = _text_or_turns(columns.take(*_EXPECTED, *_ANSWERS)), chat.turns
+    if isinstance(answer, dict):
+        raise _a_structure()
+    if isinstance(answer, list) and isinstance(answer[0], dict):
+        turns, answer = turns + read_turns(answer), None
     if len(turns) > 1 and turns[-1]["role"] == "assistant":
-        turns, answer = turns[:-1], turns[-1]["content"]
-    return chat._replace(turns=turns), as_written(answer).strip() or None
+        turns, answer = turns[:-1], turns[-1]["content"] if answer is None else answer
+    accepted = (as_written(each).strip() for each in (answer if isinstance(answer, list) else [answer]))
+    return chat._replace(turns=turns), [*filter(None, accepted)]
 
 
 def _text_or_chat(columns: Columns, names: tuple[str, ...]) -> str | Chat | None:

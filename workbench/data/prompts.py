@@ -15,13 +15,11 @@ from workbench.data.sources import evenly_spaced, read_rows
 from workbench.data.text import BUILTIN, TEXT_TYPES, Text, file_type
 from workbench.data.turns import Chat
 
-Messages = Iterable[Mapping[str, Any]]
-
 
 class Question(NamedTuple):
     place: str
     chat: Chat  # up to the answer
-    expected: str | None
+    expected: list[str]  # any one of them is right
 
     @property
     def text(self) -> str:
@@ -39,7 +37,7 @@ class Prompts(Value):
     max_tokens: int = Field(default=192, ge=1)
     column: str | None = None
 
-    def __init__(self, source: str | Path | Iterable[str | Messages] = BUILTIN, **options: Any) -> None:
+    def __init__(self, source: str | Path | Iterable[Any] = BUILTIN, **options: Any) -> None:
         super().__init__(source=str(source) if isinstance(source, Path) else source, **options)
 
     @property

@@ -17,6 +17,7 @@ from workbench.measure.requests import Prompt, Query, Request, shared_length
 from workbench.quantize.model import Quantized
 
 _RUN = 4  # tokens, in the runs whose repetition is counted
+_WITHOUT_SPACES = re.compile("[\u0e00-\u109f\u1780-\u17ff\u3040-\u9fff]")  # Thai to Burmese, Khmer, Japanese, Chinese
 _USUAL_CONTEXT = 2048  # as of an export
 _LEAST_ROOM = 16  # for an answer, in tokens
 
@@ -37,15 +38,16 @@ def repetition(tokens: list[int]) -> float:
 
 
 def _words(text: str) -> str:
-    """Without case, and without the punctuation around words. A sign or a decimal point stays with its number."""
-    return " ".join(re.findall(r"(?<!\w)-?\d+(?:[.,]\d+)*(?!\w)|\w+", unicodedata.normalize("NFKC", text).casefold()))
+    """Without case, and without the punctuation around words. Signs stay, as in -4.5 and C++."""
+    plain = re.sub(r"(?<=\d),(?=\d{3}\b)", "", unicodedata.normalize("NFKC", text).casefold())
+    return " ".join(re.findall(r"(?<!\w)-?\d+(?:[.,]\d+)*(?!\w)|\w+[+#]*(?!\w)|\w+", plain))
 
 
 def matches(answer: str, expected: str) -> tuple[bool, bool]:
     """Whether it is the expected answer, and whether it contains that as whole words."""
-    got, want = (_words(answer), _words(expected)) if _words(expected) else (answer.strip(), expected.strip())
-    if not _words(expected) or any(unicodedata.east_asian_width(each) == "W" for each in want):  # no spaces to go by
-        return got == want, want in got
+    got, want = _words(answer), _words(expected)
+    if not want or _WITHOUT_SPACES.search(expected):
+        return (got == want if want else answer.strip() == expected), expected in answer
     return got == want, f" {want} " in f" {got} "
 
 
@@ -89,7 +91,7 @@ class Interview:
         # The choice to stop counts too. Which token stands for it does not change the KL.
         requests = [Request(p.tokens, (theirs + self.ends[:1])[: p.limit]) for p, theirs, _ in pairs]
         found = [
-            matches(text, each.expected) if each.expected else (np.nan, np.nan)
+            np.max([matches(text, one) for one in each.expected] or [(np.nan, np.nan)], 0)
             for each, text in zip(self.questions, texts, strict=True)
         ]
         scores = {

@@ -16,7 +16,8 @@ from workbench.stages.layers import FloatLayers
 
 LOGITS_AT_ONCE = 2**25
 _SMALL_TREE, _MOST_BRANCH_TOKENS = 96, 2048
-_BATCH_TOKENS = 4096  # of prompts that are continued together, with their padding
+_BATCH_TOKENS = 16384  # of texts that are continued together, with their padding
+_PADDING_PER_STEP = 10  # tokens. Reading so many takes about as long as the step that another batch would add.
 
 
 @torch.no_grad()
@@ -78,6 +79,13 @@ def writer(layers: FloatLayers) -> Callable[[Prompt], Generator[int, None, None]
     return tokens
 
 
+def _batch_size(prompts: list[Prompt]) -> int:
+    """How many of these to continue together. The first is the longest."""
+    longest, steps = len(prompts[0].tokens), max(prompt.limit for prompt in prompts)
+    padding = np.cumsum([longest - len(prompt.tokens) for prompt in prompts])
+    return max(1, min(int((padding <= _PADDING_PER_STEP * steps).sum()), _BATCH_TOKENS // (longest + steps)))
+
+
 @torch.no_grad()
 def generate(
     layers: FloatLayers, prompts: list[Prompt], decode: Callable[[list[int]], str], description: str
@@ -87,7 +95,7 @@ def generate(
     waiting = sorted(enumerate(prompts), key=lambda each: -len(each[1].tokens))
     with progress_bar(description, "token", sum(prompt.limit for prompt in prompts)) as bar:
         while waiting:
-            size = max(1, min(model.texts_at_once, _BATCH_TOKENS // len(waiting[0][1].tokens)))
+            size = _batch_size([prompt for _, prompt in waiting[: model.texts_at_once]])
             batch, waiting = dict(waiting[:size]), waiting[size:]
             for number, token in write(model.reader(), batch, decode):
                 written[number].append(token)

@@ -5,9 +5,11 @@ from functools import partial
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from greenlet import greenlet
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
+from transformers.cache_utils import DynamicLayer
 
 from workbench.base.progress import track
 from workbench.model.architecture import EMBEDDING, HEAD, part_of
@@ -16,7 +18,8 @@ from workbench.model.protocols import Layers, Runnable, Tree, Whole, batches
 from workbench.model.skeleton import Skeleton
 from workbench.model.walk import ByBlock, Walk
 
-_TREE_TOKENS_AT_ONCE, _TEXTS_AT_ONCE = 1024, 16
+_TREE_TOKENS_AT_ONCE, _TEXTS_AT_ONCE = 1024, 64
+_SPARE = 32  # tokens, in a cache
 _LEAST_FILLED = 0.9  # of a batch's length, by each tree in it
 
 
@@ -99,7 +102,28 @@ class _Reader:
             inputs |= {"attention_mask": (positions >= 0).long(), "position_ids": positions[:, self.length :].relu()}
         output = self.model.run(torch.tensor([row[self.length :] for row in rows], device=self.device), **inputs)
         self.cache, self.length = getattr(output, "cache", None), len(rows[0])
+        for layer in getattr(self.cache, "layers", ()):
+            if type(layer) is DynamicLayer:
+                layer.__class__ = _Roomy
         return output.logits[:, -1]
+
+
+class _Roomy(DynamicLayer):  # type: ignore[misc]
+    """transformers copies the whole cache to add each token. This keeps room for the next ones."""
+
+    keys: Tensor
+    values: Tensor
+    handed_out: Tensor | None = None
+
+    def update(self, keys: Tensor, values: Tensor, *arguments: Any, **keywords: Any) -> tuple[Tensor, Tensor]:
+        end = (start := self.keys.shape[2]) + keys.shape[2]
+        if self.keys is not self.handed_out or end > self.rooms[0].shape[2]:  # some texts have ended, or it is full
+            self.rooms: list[Tensor] = [F.pad(x, (0, 0, 0, end - start + _SPARE)) for x in (self.keys, self.values)]
+        for room, new in zip(self.rooms, (keys, values), strict=True):
+            room[:, :, start:end] = new
+        self.keys, self.values = (room[:, :, :end] for room in self.rooms)
+        self.handed_out = self.keys
+        return self.keys, self.values
 
 
 def _place(holder: nn.Module, path: str, layer: nn.Module) -> nn.Module:

@@ -23,7 +23,10 @@ def of_plan(plan: Plan) -> list[str]:
 
 def _left_in_float(plan: Plan) -> list[str]:
     notes, architecture = list[str](), plan.architecture
-    notes += [f"Rounded to nearest in {format}, like the embedding: {path}." for path, format in plan.tables.items()]
+    notes += [
+        f"Rounded to nearest in {format}, which is the recipe's `embedding`: {path}."
+        for path, format in plan.tables.items()
+    ]
     for reason, every in architecture.left_in_float.items():
         if not (names := [name for name in every if name.removesuffix(".weight") not in plan.tables]):
             continue

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 
+import psutil
 import torch
 from torch import Tensor, nn
 
@@ -94,8 +95,10 @@ class PreparedLayers(CacheRounded):
         return RoundRows(self.plan.tables[site]) if site in self.plan.tables else super().online(site)
 
     def for_many_calls(self) -> FloatLayers:
-        has_own_kernels = self.plan.static or self.device != "cpu"
-        return self if has_own_kernels else Dequantized(self.base, self.plan, self.codes, self.adapters)
+        """Dequantized, if there is ample memory for that, and no kernel of another kind would be left out."""
+        if self.plan.static or self.device != "cpu" or 8 * self.plan.parameters > psutil.virtual_memory().available:
+            return self
+        return Dequantized(self.base, self.plan, self.codes, self.adapters)
 
     def table_codes(self, path: str) -> Iterator[Codes]:
         """Of one of the plan's `tables`, a run of rows at a time."""

@@ -117,7 +117,8 @@ def _program_lengths(name: str, files: list[Path]) -> dict[str, int]:
     if not (constants.get("use_kv_cache") and (longest := constants.get("get_max_seq_len"))):
         raise UserError(f"{name} is not a language model with a KV cache. Export it with one, as {PROGRAM}.")
     prefill = min(longest - 1, 512) if constants.get("enable_dynamic_shape") else 1
-    return {"context": constants.get("get_max_context_len", longest), "prefill": prefill}
+    # Nothing says whether it has a ring or a recurrent state, so it is never taken back to an earlier position.
+    return {"context": constants.get("get_max_context_len", longest), "prefill": prefill, "rewinds_within": 0}
 
 
 def read_constants(*files: Path) -> Iterator[dict[str, Any]]:

@@ -78,7 +78,10 @@ def check_budget(work: Workspace) -> None:
         raise UserError(f"`{limit}` mixes formats for {target.title}. {refusal}")
     smallest = (planned := _planned_mb(work)) + sum(min(sizes.values()) for sizes in _sets(plan).values())
     if recipe.max_mb and smallest > recipe.max_mb:
-        raise UserError(f"No mix fits in {recipe.max_mb:g} MB. Allow {np.ceil(smallest * 100) / 100:g} MB or more.")
+        tables = " The per-layer embeddings are not mixed: for smaller ones, set `embedding`." * bool(plan.tables)
+        raise UserError(
+            f"No mix fits in {recipe.max_mb:g} MB. Allow {np.ceil(smallest * 100) / 100:g} MB or more.{tables}"
+        )
     if recipe.min_decode_tok_s and recipe.timings:
         quickest = _solve(plan, partial(_seconds, plan), planned, ignores_speed=True)
         if (rate := predicted_rate(plan, quickest)) < recipe.min_decode_tok_s:

@@ -114,11 +114,12 @@ class Columns(nn.Module):
 
 def fusions(plan: Plan, part: str) -> dict[str, list[str]]:
     """Layers that read one input and have one format run as one product. Its name comes from the first of them."""
-    alike, architecture = defaultdict(list), plan.architecture
-    for index, group in enumerate(architecture.groups):
-        for layer in group if part_of(group[0]) == part else ():
-            alike[index, plan.schemes[layer], architecture.has_bias(layer)].append(layer)
-    return {f"{members[0]}.fused": members for members in alike.values() if members[1:]}
+    groups = (group for group in plan.architecture.groups if group[1:] and part_of(group[0]) == part)
+    return {
+        f"{group[0]}.fused": [*group]
+        for group in groups
+        if len({(plan.schemes[layer], plan.architecture.has_bias(layer)) for layer in group}) == 1
+    }
 
 
 def _fuse(weights: Weights, fused_layers: dict[str, list[str]]) -> Weights:
