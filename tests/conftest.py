@@ -6,6 +6,7 @@ import os
 os.environ.update(OMP_NUM_THREADS="1", MKL_NUM_THREADS="1")
 
 import pytest
+import torch
 from hypothesis import settings
 
 import workbench as wb
@@ -18,6 +19,9 @@ settings.load_profile("seeded")
 
 
 def pytest_collection_finish():
+    # Tracing registers a pretend GPU. If it came before the first backward pass, autograd would start a thread for it,
+    # and no forked child could train.
+    torch.ones(1, requires_grad=True).backward()
     collect_seldom()
     gc.freeze()  # by now the libraries are imported, and they are most of what each collection would search
 

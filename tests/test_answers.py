@@ -18,8 +18,8 @@ PROMPTS = wb.Prompts(ASKED, max_tokens=16)
 @pytest.fixture(scope="module")
 def stopping(tmp_path_factory):
     """A model that sometimes stops by itself."""
-    model = tiny.make_model("mistral", num_hidden_layers=1, max_position_embeddings=128)
-    model.generation_config.eos_token_id = list(range(1, tiny.VOCABULARY, 13))
+    model = tiny.make_model("mistral", num_hidden_layers=1, max_position_embeddings=128, sliding_window=None)
+    model.generation_config.eos_token_id = [190, 6]
     return tiny.save(model, tmp_path_factory.mktemp("models") / "stopping")
 
 

@@ -30,7 +30,7 @@ STAND_INS = {
     '"/shared/store"': '"shared store"',
     '"runners/", serial="R5CX10", host="lab:5037"': '"my runners", serial="A1", host="lab:5038"',
     r'export\("vulkan"\)': 'export("xnnpack")',  # the stand-in phone has no GPU
-    r'time_formats\("auto"\)': 'time_formats({"preset": "int8", "embedding": "int8", "overrides": {"layers": "int8"}})',
+    r'study.time_formats\("auto"\)': '{"int4-g32": 30, "int8": 20}',  # test_mixing.py times formats
     r"seeds=\[0, 1, 2\]": "seeds=[0]",  # for time
 }
 

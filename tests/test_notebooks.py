@@ -5,6 +5,7 @@ import nbformat
 import papermill
 import pytest
 
+from tests import tiny
 from workbench.display.notebook import execute
 from workbench.targets import find_target
 
@@ -28,6 +29,9 @@ def test_notebook_runs_on_a_tiny_model_and_is_committed_with_outputs(path, llama
         {"model": str(one_block if is_for_qualcomm else llama), "out": str(tmp_path), "steps": 8},
     )
     small |= {"max_tokens": 8, "limit": 12, "budgets": [0.25, 0.26, 0.27], "context": 64, "max_kl": 10}
+    if path.stem[:2] == "13":  # whose chat of two turns needs more room
+        model = tiny.make_model(num_hidden_layers=1, max_position_embeddings=128)
+        small |= {"model": str(tiny.save(model, tmp_path / "model")), "context": 128}
     small |= {"task": "../data/tasks/everyday.csv", "input_tokens": 8, "output_tokens": 4, "prompts": 2}
     executed = execute(path, {name: small[name] for name in papermill.inspect_notebook(path).keys() & small.keys()})
     committed = outputs(notebook)

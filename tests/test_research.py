@@ -21,10 +21,8 @@ def test_a_sweep_shows_the_spread_between_seeds_and_outlives_failures(study):
     sweep = study.sweep(W4A8, fields, seeds=[0, 1, 2])
     runs = sweep.to_frame()
     assert len(runs) == 18
-    assert runs[runs["weights.group"] == "48"].error.str.contains("does not divide").all()
-    assert set(runs.query("rounding == 'broken' and `weights.group` == '32'").error) == {
-        "ZeroDivisionError: on purpose"
-    }
+    assert runs[runs["weights.group"] == 48].error.str.contains("does not divide").all()
+    assert set(runs.query("rounding == 'broken' and `weights.group` == 32").error) == {"ZeroDivisionError: on purpose"}
     plain, calibrated = sweep.by_setting
     by_seed = runs[runs.setting == calibrated["setting"]].kl
     assert (plain["kl_seed_sd"], by_seed.nunique()) == (None, 3)

@@ -44,7 +44,7 @@ def test_the_choice_is_the_best_that_fits(study):
 def test_spare_bytes_go_to_the_sensitive_layer_and_the_files_fit(tmp_path):
     model = tiny.make_model(num_hidden_layers=2)
     model.model.layers[1].mlp.down_proj.weight.mul_(8)
-    study = wb.Study(tiny.save(model, tmp_path), calibration="builtin", evaluation="builtin")
+    study = wb.Study(tiny.save(model, tmp_path), calibration=wb.Text(windows=8), evaluation=wb.Text(windows=4))
     (uniform,) = study.add("auto")
     budget = TARGET.size(uniform.plan).most + 0.004
     (mixed,) = study.add({"mixed": wb.PRESETS["auto"].replace(max_mb=budget)})

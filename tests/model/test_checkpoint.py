@@ -71,12 +71,12 @@ def assert_logits_are_transformers(folder):
         ({"sliding_window": 64}, "sliding_window"),
     ],
 )
-def test_any_config_gives_transformers_logits_and_phones_refuse_only_what_matters(copy, options, obstacle):
+def test_any_config_gives_transformers_logits_and_vulkan_refuses_only_what_matters(copy, options, obstacle):
     config = copy / "config.json"
     config.write_text(json.dumps(json.loads(config.read_text()) | options))
     result = assert_logits_are_transformers(copy)
     with pytest.raises(wb.UserError, match=obstacle) if obstacle else nullcontext():
-        result.check("xnnpack")
+        result.check("vulkan")
 
 
 def test_a_config_cannot_choose_a_kernel_from_the_hub(copy):

@@ -63,7 +63,7 @@ def test_parity_at_8_bits_states_its_time_first(tmp_path, capfd):
     assert (device["windows"], device["window_tokens"], convert["window_tokens"]) == (2, 32, 32)
     assert "emulator for SM8650" in device["runtime"]
     assert convert["kl"] / 2 < device["kl"] < 3 * convert["kl"]
-    assert "s on the emulator)" in capfd.readouterr().err
+    assert "s on the emulator." in capfd.readouterr().err
 
 
 def test_the_chips_are_executorchs():

@@ -189,7 +189,7 @@ def test_a_tokenizer_that_the_runner_cannot_have_is_refused_before_any_compute(t
 
 def test_a_default_export_takes_any_prompt_that_fits_and_stops_when_the_context_is_full(tmp_path):
     model, tokenizer = save_with(tiny_tokenizers.byte_level, tmp_path / "model")
-    model.config.max_position_embeddings = 160
+    model.config.max_position_embeddings, model.config.sliding_window = 160, None
     model.generation_config.eos_token_id = None
     model.save_pretrained(tmp_path / "model")
     (result,) = wb.Study(tmp_path / "model").add("float")

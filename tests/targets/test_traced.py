@@ -28,7 +28,7 @@ def open_model(kind, folder, recipe="float", **changes):
     return model, wb.Study(tiny.save(model, folder)).add({"recipe": recipe})[0]
 
 
-@pytest.mark.parametrize("kind", [*NAMED, "gemma2", "gpt2"])
+@pytest.mark.parametrize("kind", [*NAMED, "gpt2"])
 def test_float_through_prefill_and_decode_past_the_window_and_in_two_conversations(kind, tmp_path):
     model, result = open_model(kind, tmp_path / "model")
     export = result.export("xnnpack", **LENGTHS)

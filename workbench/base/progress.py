@@ -82,6 +82,12 @@ def track[Item](items: Iterable[Item], description: str, unit: str, total: int |
     return progress_bar(description, unit, total, items)
 
 
+def say_in_a_log(text: str) -> None:
+    """What a bar's description shows at once elsewhere. In a log, the bar's first line comes late."""
+    if style() == "log":
+        print(text, file=sys.stderr, flush=True)
+
+
 def spell_seconds(seconds: float) -> str:
     if seconds < 100:
         return f"{max(seconds, 1):.0f} s"

@@ -53,7 +53,7 @@ class Prompts(Value):
         return self.text.name("evaluation") if self.text else "your list"
 
 
-PromptsLike = Prompts | str | Path | Iterable[Any]
+PromptsLike = Prompts | str | Path | Iterable[str | Mapping[str, Any] | Iterable[Mapping[str, Any]]]
 
 
 def as_prompts(prompts: PromptsLike) -> Prompts:

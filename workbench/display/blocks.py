@@ -25,6 +25,7 @@ _STYLE = """<style>
 .workbench tr {background: none !important; border-bottom: 1px solid #8884}
 .workbench th, .workbench td {padding: .35em .7em; vertical-align: top; max-width: none}
 .workbench .left {text-align: left !important}
+.workbench td.left {overflow-wrap: anywhere; min-width: 7em}
 .workbench .right {text-align: right !important; white-space: nowrap; font-variant-numeric: tabular-nums}
 .workbench small {opacity: .65}
 .workbench .passages td {width: 50%; overflow-wrap: anywhere}

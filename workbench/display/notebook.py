@@ -27,7 +27,8 @@ _PAGE = """<!DOCTYPE html>
 <meta name="viewport" content="width=device-width, initial-scale=1">
 <title>{title}</title>
 <style>
-body {{font: 15px/1.5 system-ui, sans-serif; color: #1c2128; max-width: 58em; margin: 2.5em auto; padding: 0 1.2em}}
+body {{font: 15px/1.5 system-ui, sans-serif; color: #1c2128; max-width: 76em; margin: 2.5em auto; padding: 0 1.2em}}
+p, li {{max-width: 56em}}
 h1 {{font-size: 1.7em}}
 h2 {{font-size: 1.25em; margin-top: 2em; border-bottom: 1px solid #d8dee4}}
 pre {{white-space: pre-wrap; background: #f5f7f9; padding: .8em; border-radius: 4px}}

@@ -18,7 +18,7 @@ from typing import Any
 from workbench.base.errors import UserError
 from workbench.base.isolation import Stream, one_process, stream
 from workbench.base.keys import digest, version_of
-from workbench.base.progress import spell_seconds, track
+from workbench.base.progress import say_in_a_log, spell_seconds, track
 from workbench.base.store import Store
 from workbench.base.values import Row
 from workbench.formats import Scheme, parse_format
@@ -271,7 +271,9 @@ class Emulator(Host):
         return digest(super().key, self.target.toolchain())
 
     def expected_time(self, prefills: Sequence[int], decoded: int) -> str:
-        return f" (about {spell_seconds(emulator_seconds(self.manifest, prefills, decoded))} on the emulator)"
+        wait = f"about {spell_seconds(emulator_seconds(self.manifest, prefills, decoded))} on the emulator"
+        say_in_a_log(f"The next step takes {wait}.")
+        return f" ({wait})"
 
     def measure(self, prompt_tokens: int, new_tokens: int, rounds: int) -> Generator[dict[str, Any], None, None]:
         raise UserError(self.target.why_not_timed)
