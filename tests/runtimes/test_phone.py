@@ -14,7 +14,7 @@ LENGTHS = {"context": 64, "prefill": 16}
 
 @pytest.fixture
 def result(llama):
-    return wb.Study(llama, evaluation=wb.Text(windows=2)).add("int4-rtn")[0]
+    return wb.Study(llama, evaluation=wb.Text(windows=2, length=24)).add("int4-rtn")[0]
 
 
 def pushed(tmp_path):
