@@ -27,7 +27,7 @@ def pushed(tmp_path):
 def test_logits_come_back_through_the_generic_runner(phone, result):
     export = result.export("xnnpack", **LENGTHS)
     parity, here = result.parity(export.on(phone)), result.scores(export)
-    assert result.scores(export.on(phone))["kl"].compressed() == pytest.approx(here["kl"].compressed(), abs=2e-3)
+    assert result.scores(export.on(phone))["kl"] == pytest.approx(here["kl"], abs=2e-3)
     assert parity.blamed == "prepare"
     assert "on Pixel SM8650, through decode" in " ".join(str(parity).split())
 

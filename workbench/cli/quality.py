@@ -107,10 +107,8 @@ def parity(
         read_tasks(task, limit, seed, prompts),
     )
     if files and min_decode_tok_s:  # new timings would make it another recipe than the export's
-        recipes = {
-            name: dict(each) | {"timings": files.manifest["recipe"].get("timings", ())}
-            for name, each in recipes.items()
-        }  # type: ignore[arg-type]
+        timings = {"timings": files.manifest["recipe"].get("timings", ())}
+        recipes = {name: dict(each) | timings for name, each in recipes.items()}  # type: ignore[arg-type]
     phone = find_phone(runners, serial, host, target)
     options: dict[str, Any] = {"context": context, "prefill": prefill, "soc": soc}
     study = open_study(model, recipes, calibration, evaluation, store, windows, target, device=device)

@@ -91,7 +91,7 @@ class Interview:
         # The choice to stop counts too. Which token stands for it does not change the KL.
         requests = [Request(p.tokens, (theirs + self.ends[:1])[: p.limit]) for p, theirs, _ in pairs]
         found = [
-            np.max([matches(text, one) for one in each.expected] or [(np.nan, np.nan)], 0)
+            np.max([matches(text, one) for one in each.expected], 0) if each.expected else np.full(2, np.nan)
             for each, text in zip(self.questions, texts, strict=True)
         ]
         scores = {
