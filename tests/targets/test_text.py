@@ -192,12 +192,14 @@ def test_a_default_export_takes_any_prompt_that_fits_and_stops_when_the_context_
     model.config.max_position_embeddings, model.config.sliding_window = 160, None
     model.generation_config.eos_token_id = None
     model.save_pretrained(tmp_path / "model")
+    model.generation_config.eos_token_id = tokenizer.eos_token_id  # which an export always stops on
     (result,) = wb.Study(tmp_path / "model").add("float")
     prompts = ["~" * (length - 1) for length in (2, 129, 159)]
     calls = [(prompt, {"num_bos": 1}) for prompt in [*prompts, "~" * 159]]
     *written, too_long = in_the_runner(export := result.export("xnnpack"), calls, tmp_path)
     tokens = tokenizer(prompts).input_ids
     assert written == [in_transformers(model, tokenizer, each, 160 - len(each))[0] for each in tokens]
+    assert [length + len(pieces) for length, pieces in written[1:]] == [160, 160]
     assert too_long == "Generation failed"
     assert "max_new_tokens" not in str(export)
 
