@@ -109,10 +109,23 @@ def allocate(plan: schema.ExecutionPlan, tensor: schema.Tensor) -> schema.Alloca
     return schema.AllocationDetails(len(plan.non_const_buffer_sizes) - 1, offset & 0xFFFFFFFF, offset >> 32)
 
 
+def call_kernel(plan: schema.ExecutionPlan, operator: schema.Operator, arguments: list[int]) -> None:
+    if operator not in plan.operators:
+        plan.operators.append(operator)
+    plan.chains[0].instructions.append(schema.Instruction(schema.KernelCall(plan.operators.index(operator), arguments)))
+
+
 def cpu_operators(plan: schema.ExecutionPlan) -> dict[str, int]:
-    """How many calls each operator outside the delegate gets in one forward pass."""
-    calls = [instruction.instr_args for instruction in plan.chains[0].instructions]
-    return dict(Counter(plan.operators[call.op_index].name for call in calls if isinstance(call, schema.KernelCall)))
+    """How many calls each operator outside the delegate gets in one forward pass that takes every jump."""
+    counts, resumes_at = Counter[str](), 0
+    for index, instruction in enumerate(plan.chains[0].instructions):
+        if index < resumes_at:
+            continue
+        if isinstance(call := instruction.instr_args, schema.KernelCall):
+            counts[plan.operators[call.op_index].name] += 1
+        elif isinstance(call, schema.JumpFalseCall):
+            resumes_at = call.destination_instruction
+    return dict(counts)
 
 
 def chain(

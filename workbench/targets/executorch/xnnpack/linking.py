@@ -27,7 +27,15 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 from torch.export import ExportedProgram
 
-from workbench.targets.executorch.programs import ALIGNMENT, allocate, new_method, write_methods, write_with_weights
+from workbench.targets.executorch.programs import (
+    ALIGNMENT,
+    allocate,
+    call_kernel,
+    new_method,
+    write_methods,
+    write_with_weights,
+)
+from workbench.targets.executorch.xnnpack.folding import ATTENTION, call_attention
 from workbench.targets.folder import PROGRAM, WEIGHTS
 from workbench.targets.job import Metadata
 
@@ -186,14 +194,13 @@ class Linker:
             call = instruction.instr_args
             arguments = [index[local] for local in call.args]
             if isinstance(call, schema.KernelCall):
-                if (operator := piece.operators[call.op_index]) not in plan.operators:
-                    plan.operators.append(operator)
-                call = schema.KernelCall(plan.operators.index(operator), arguments)
+                operator = piece.operators[call.op_index]
+                (call_attention if operator.name in ATTENTION else call_kernel)(plan, operator, arguments)
             else:
                 delegate = piece.delegates[call.delegate_index]
                 graph = template.program.backend_delegate_data[delegate.processed.index].data
                 call = schema.DelegateCall(self._add_delegate(delegate, graph, constants), arguments)
-            plan.chains[0].instructions.append(schema.Instruction(call))
+                plan.chains[0].instructions.append(schema.Instruction(call))
 
     def _relocate(self, value: Any, index: list[int], constants: Mapping[str, Constant]) -> Any:
         if isinstance(value, schema.IntList | schema.TensorList | schema.OptionalTensorList):
