@@ -1,5 +1,6 @@
 """A GPU gives what the CPU gives."""
 
+import numpy as np
 import pytest
 import torch
 
@@ -25,9 +26,16 @@ def on_both(model, recipe):
     return (wb.Study(model, device=device, **TEXTS).add({"it": recipe})[0] for device in ("cpu", "cuda"))
 
 
+@pytest.fixture(scope="module")
+def wider(tmp_path_factory):
+    """Of widths that llama.cpp's K-quants take."""
+    model = tiny.make_model(num_hidden_layers=1, hidden_size=256, intermediate_size=256)
+    return tiny.save(model, tmp_path_factory.mktemp("wider"))
+
+
 @pytest.mark.parametrize("name", RECIPES)
-def test_each_recipe(name, wide):
-    cpu, gpu = on_both(wide, RECIPES[name])
+def test_each_recipe(name, wide, wider):
+    cpu, gpu = on_both(wider if name.endswith("_k") else wide, RECIPES[name])
     assert gpu.row()["kl"] == pytest.approx(cpu.row()["kl"], rel=0.2)
 
 
@@ -36,7 +44,7 @@ def test_each_architecture(kind, tmp_path):
     model = tiny.save(tiny_architectures.make_model(kind), tmp_path)
     recipe = wb.Recipe(weights=wb.Int(4, 32), rounding=wb.GPTQ(loss_aware=True), adapter=wb.QLoRA(rank=4, steps=4))
     cpu, gpu = on_both(model, recipe)
-    assert gpu.scores("float")["nll"] == pytest.approx(cpu.scores("float")["nll"], abs=1e-3)
+    assert np.abs(gpu.scores("float")["nll"] - cpu.scores("float")["nll"]).max() < 1e-3
     assert gpu.row()["kl"] == pytest.approx(cpu.row()["kl"], rel=0.3)
 
 
@@ -55,10 +63,21 @@ def test_gptq_gives_the_cpus_codes(format):
         assert torch.isclose(cpu, gpu, rtol=1e-3).float().mean() > 0.9
 
 
+@pytest.mark.parametrize("format", [wb.Int(4), wb.Int(4, 32), *map(wb.Blocks, ("iq4_nl", "q4_k", "nvfp4"))], ids=str)
+def test_replayed_kernels_give_the_codes_of_launched_ones(format, monkeypatch):
+    torch.manual_seed(0)
+    x, weights = torch.randn(2000, 512, device="cuda"), torch.randn(2, 64, 512, device="cuda")
+    rounder = Solver(x.T @ x, None, wb.GPTQ(), [format])
+    replayed = [rounder.quantize(each, format) for each in weights]
+    monkeypatch.setattr("workbench.methods.gptq.solver._MOST_REPLAYED", 0)
+    for codes, weight in zip(replayed, weights, strict=True):
+        assert (codes.dequantize() == rounder.quantize(weight, format).dequantize()).float().mean() > 0.99
+
+
 def test_scores_are_fp32_again_after_calibrating_in_tf32(llama):
     cpu, gpu = on_both(llama, wb.PRESETS["int4-gptq"])
     gpu._model.codes()
-    assert gpu.scores("float")["nll"] == pytest.approx(cpu.scores("float")["nll"], abs=1e-4)
+    assert np.abs(gpu.scores("float")["nll"] - cpu.scores("float")["nll"]).max() < 1e-4
     x = torch.full((256, 256), 1 + 2**-16, device="cuda")  # TF32 would read this as 1
     assert (x @ torch.eye(256, device="cuda")).equal(x)
 
