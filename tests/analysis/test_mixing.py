@@ -5,9 +5,11 @@ import pytest
 
 import workbench as wb
 from tests import tiny
-from workbench.methods.mixed_precision import choices, choose_formats
+from workbench.methods.mixed_precision import choices, choose_formats, shares_of_time
 from workbench.recipes.plan import Plan
 from workbench.targets.executorch.xnnpack import XNNPACK
+from workbench.targets.gguf import GGUF
+from workbench.targets.gguf.types import PACES
 
 RTN, TARGET = wb.PRESETS["int4-rtn"], XNNPACK()
 
@@ -54,6 +56,26 @@ def test_spare_bytes_go_to_the_sensitive_layer_and_the_files_fit(tmp_path):
     export = mixed.export("xnnpack", context=64, prefill=16)
     assert export.mb <= budget
     assert mixed.parity(export).blamed == "prepare"
+
+
+def test_a_gguf_mix_is_about_as_quick_as_a_plain_file_of_its_size(study, monkeypatch):
+    (auto,) = study.add({"auto": wb.PRESETS["auto"].replace(target="gguf")})
+    plain, target = auto.plan, GGUF()
+    costs = {layer: {str(each): 4.0**-each.bits for each in own} for layer, own in choices(plain).items()}
+
+    def slowness(formats):
+        return sum(share * PACES[str(formats[layer])] for layer, share in shares_of_time(plain).items())
+
+    def choose(max_mb):
+        plan = Plan(plain.recipe.replace(max_mb=max_mb), plain.architecture)
+        return choose_formats(plan, costs, target.size(plain).least)
+
+    of_plain = slowness({layer: scheme.weights for layer, scheme in plain.schemes.items()})
+    size = target.size(plain).least
+    assert of_plain < slowness(choose(size)) <= 1.07 * of_plain
+    assert set(choose(2 * size).values()) == {"q8_0"}
+    monkeypatch.setattr(GGUF, "paces", {})
+    assert slowness(choose(size)) > 1.07 * of_plain
 
 
 def test_a_speed_limit_gets_the_best_mix_that_keeps_to_it(study):

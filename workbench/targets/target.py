@@ -3,7 +3,7 @@
 import math
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Generator
+from collections.abc import Generator, Mapping
 from copy import copy
 from dataclasses import asdict, dataclass, fields
 from importlib import metadata
@@ -81,6 +81,7 @@ class Target(ABC):
     float_bytes: ClassVar[int] = 4
     is_a_checkpoint: ClassVar[bool] = False  # its files hold the source's settings, and no compiled program
     why_not_timed: ClassVar[str] = ""
+    paces: ClassVar[Mapping[str, float]] = {}  # decode time by format, over the quickest's, where a mix must heed it
 
     def with_options(self, **options: Any) -> Self:
         given = {name: value for name, value in options.items() if value is not None}

@@ -19,7 +19,7 @@ from workbench.recipes.recipe import Recipe
 from workbench.targets.executorch.tokenizer import unicode_form
 from workbench.targets.folder import GGUF_FILE
 from workbench.targets.gguf.families import FAMILIES, family_of
-from workbench.targets.gguf.types import in_groups_of_32, stored_as, worth_mixing
+from workbench.targets.gguf.types import PACES, in_groups_of_32, stored_as, worth_mixing
 from workbench.targets.readme import TESTED, Call, Example
 from workbench.targets.target import Lengths, Target, needs_an_online_step
 from workbench.targets.text_check import misread, miswritten, sample_texts
@@ -32,6 +32,7 @@ _BYTES_PER_TENSOR, _BYTES_OF_SETTINGS = 120, 6000  # at most, with padding
 
 class GGUF(Target):
     name, title, delegate, float_bytes = "gguf", "llama.cpp", "", 2
+    paces = PACES
 
     def missing(self) -> None:
         return None

@@ -4,6 +4,8 @@ from workbench.formats import Blocks, Format, Int, span
 from workbench.targets.target import is_symmetric
 
 _BY_BITS = {4: "q4_0", 5: "q5_0", 8: "q8_0"}
+# Of the types for narrow layers, from whole files of one type on an AVX2 processor.
+PACES = {"iq4_nl": 1.0, "q4_1": 1.29, "q5_0": 1.43, "q5_1": 1.45, "q8_0": 1.49}
 
 
 def stored_as(weights: Format, inputs: int) -> Blocks | None:

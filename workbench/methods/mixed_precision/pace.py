@@ -1,0 +1,46 @@
+"""Some runtimes have slow kernels for the formats that a mix would like best. This keeps it from leaning on them."""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from workbench.formats import Format
+from workbench.model.architecture import EMBEDDING, HEAD
+from workbench.recipes.plan import Plan
+
+Sets = Mapping[tuple[str, ...], Mapping[Format, float]]  # layers that get one format, and each choice's added MB
+_SLOWER_BY = 1.07
+
+
+def pace_limits(
+    plan: Plan, sets: Sets, paces: Mapping[str, float], shares: Mapping[str, float], room_mb: float
+) -> list[tuple[np.ndarray, float]]:
+    """Each option's time, and the time allowed for all, in millionths. There is none unless some set has `paces`.
+
+    That is a little more than a plain file of this size takes, with one format in its blocks and the usual head.
+    """
+    if not any(all(str(format) in paces for format in formats) for formats in sets.values()):
+        return []
+
+    def time_of(layers: tuple[str, ...], format: Format) -> float:
+        return 1e6 * sum(shares[layer] for layer in layers) * paces.get(str(format), 1)
+
+    def plain(layers: tuple[str, ...], bits: float) -> Format:
+        own = plan.schemes[layers[0]].weights
+        if own and layers[0] in (EMBEDDING, HEAD) and own in sets[layers]:
+            return own
+        by_size = sorted(sets[layers], key=sets[layers].__getitem__)
+        return [by_size[0], *(each for each in by_size if _bits(plan, layers, each) <= bits)][-1]
+
+    widths = sorted({_bits(plan, layers, format) for layers, formats in sets.items() for format in formats})
+    files = [{layers: plain(layers, bits) for layers in sets} for bits in widths]
+    sizes = np.array([sum(sets[layers][each] for layers, each in file.items()) for file in files])
+    times = np.array([sum(time_of(layers, each) for layers, each in file.items()) for file in files])
+    # Between two plain files, the smaller one passes. So some mix always does.
+    usual = max([float(np.interp(room_mb, sizes, times)), *times[sizes <= room_mb][-1:]])
+    return [(np.array([time_of(layers, each) for layers in sets for each in sets[layers]]), _SLOWER_BY * usual)]
+
+
+def _bits(plan: Plan, layers: tuple[str, ...], format: Format) -> float:
+    rows, columns = plan.shapes[layers[0]]
+    return format.stored_bits(rows, columns) / (rows * columns)
