@@ -88,6 +88,7 @@ def read_prompts(prompts: Prompts) -> tuple[list[Question], list[str]]:
         skipped += [row] if not found and any(Columns(row.cells).unused) else []
     if len(questions) < 2:
         listed = f" Its columns are {some_of(map(repr, skipped[0].cells))}." if skipped else ""
+        listed += " If a title stands above the header, remove it." * bool(skipped and prompts.text)
         raise UserError(
             f"Comparing answers needs 2 prompts or more, and {prompts.name} has {len(questions)}.{listed} "
             "Put each in a column named 'prompt' or 'messages', or on a line of a text file."

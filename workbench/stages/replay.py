@@ -19,6 +19,11 @@ def replay(function: Callable[..., Any], setting: Hashable, *tensors: Tensor) ->
     return outputs
 
 
+def forget_graphs() -> None:
+    """Each holds memory of its own."""
+    _record.cache_clear()
+
+
 @lru_cache(maxsize=32)
 def _record(
     function: Callable[..., Any],

@@ -35,7 +35,7 @@ _WHY_ON_CPU = {
     "custom_.*sdpa|update_cache.*|index_select|choose_qparams.*|quantize_per_token": "{0} has no attention with a "
     "cache, so it runs in ExecuTorch's own kernels",
     "fast_hadamard_transform": "{0} has no Hadamard transform, and a matrix of this size would be slower",
-    "arange|sym_size|_local_scalar_dense|_to_copy|et_view|view_copy|select_copy|unsqueeze_copy|add|sub|ge|le|lt|"
+    "arange|sym_size|_local_scalar_dense|_to_copy|et_view|view_copy|select_copy|unsqueeze_copy|add|sub|eq|ge|le|lt|"
     "gt|remainder|bitwise_and|where|scalar_tensor|cos|sin": "it works on positions or shapes, which {0} leaves to "
     "the runtime",
 }

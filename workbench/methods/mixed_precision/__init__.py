@@ -15,7 +15,7 @@ from workbench.base.errors import UserError
 from workbench.base.isolation import stream
 from workbench.base.keys import digest, version_of
 from workbench.formats import Format, Int, parse_formats, spell_in_full
-from workbench.methods.mixed_precision.pace import pace_limits
+from workbench.methods.mixed_precision.pace import pace_limit
 from workbench.model.architecture import EMBEDDING, HEAD, matches
 from workbench.recipes.plan import Plan
 from workbench.targets import find_target
@@ -180,8 +180,8 @@ def _solve(
         limits.append((1e6 * added, 1e6 * (recipe.max_mb - planned_mb)))
     if recipe.min_decode_tok_s and not ignores_speed:
         limits.append((1e6 * recipe.min_decode_tok_s * totals(partial(_seconds, plan)), 1e6))
-    if recipe.max_mb and not recipe.min_decode_tok_s:
-        limits += pace_limits(plan, sizes, mixed_for(plan).paces, shares_of_time(plan), recipe.max_mb - planned_mb)
+    if recipe.max_mb and not recipe.min_decode_tok_s and (paces := mixed_for(plan).paces):
+        limits.append(pace_limit(plan, sizes, paces, shares_of_time(plan), recipe.max_mb - planned_mb))
     members = np.array([[layers is each for each, _ in options] for layers in sizes], float)
     (taken,) = stream(f"{__name__}:solve_knapsack", totals(cost), members, limits)  # HiGHS prints to standard output
     return {layer: format for layers, format in compress(options, taken) for layer in layers}

@@ -12,18 +12,16 @@ Sets = Mapping[tuple[str, ...], Mapping[Format, float]]  # layers that get one f
 _SLOWER_BY = 1.07
 
 
-def pace_limits(
+def pace_limit(
     plan: Plan, sets: Sets, paces: Mapping[str, float], shares: Mapping[str, float], room_mb: float
-) -> list[tuple[np.ndarray, float]]:
-    """Each option's time, and the time allowed for all, in millionths. There is none unless some set has `paces`.
+) -> tuple[np.ndarray, float]:
+    """Each option's time, and the time allowed for all, in millionths.
 
     That is a little more than a plain file of this size takes, with one format in its blocks and the usual head.
     """
-    if not any(all(str(format) in paces for format in formats) for formats in sets.values()):
-        return []
 
     def time_of(layers: tuple[str, ...], format: Format) -> float:
-        return 1e6 * sum(shares[layer] for layer in layers) * paces.get(str(format), 1)
+        return 1e6 * sum(shares[layer] for layer in layers) * paces[str(format)]
 
     def plain(layers: tuple[str, ...], bits: float) -> Format:
         own = plan.schemes[layers[0]].weights
@@ -38,7 +36,7 @@ def pace_limits(
     times = np.array([sum(time_of(layers, each) for layers, each in file.items()) for file in files])
     # Between two plain files, the smaller one passes. So some mix always does.
     usual = max([float(np.interp(room_mb, sizes, times)), *times[sizes <= room_mb][-1:]])
-    return [(np.array([time_of(layers, each) for layers in sets for each in sets[layers]]), _SLOWER_BY * usual)]
+    return np.array([time_of(layers, each) for layers in sets for each in sets[layers]]), _SLOWER_BY * usual
 
 
 def _bits(plan: Plan, layers: tuple[str, ...], format: Format) -> float:

@@ -4,8 +4,9 @@ from workbench.formats import Blocks, Format, Int, span
 from workbench.targets.target import is_symmetric
 
 _BY_BITS = {4: "q4_0", 5: "q5_0", 8: "q8_0"}
-# Of the types for narrow layers, from whole files of one type on an AVX2 processor.
-PACES = {"iq4_nl": 1.0, "q4_1": 1.29, "q5_0": 1.43, "q5_1": 1.45, "q8_0": 1.49}
+# From whole files of one type, on two AVX2 cores.
+PACES = {"iq4_nl": 1.0, "q4_1": 1.3, "q5_0": 1.46, "q5_1": 1.48, "q8_0": 1.52}
+PACES |= {"q2_k": 1.03, "q3_k": 1.32, "iq4_xs": 1.26, "q4_k": 1.08, "q5_k": 1.4, "q6_k": 1.43}
 
 
 def stored_as(weights: Format, inputs: int) -> Blocks | None:
