@@ -2,6 +2,7 @@
 
 import json
 
+import pandas
 import pytest
 import torch
 import transformers
@@ -10,6 +11,7 @@ import workbench as wb
 from tests import tiny
 from workbench.data.prompts import read_prompts
 from workbench.evaluate.answers import matches, repetition
+from workbench.measure.requests import Query
 
 ASKED = [f"question {each}" * (1 + each % 3) for each in range(12)]
 PROMPTS = wb.Prompts(ASKED, max_tokens=16)
@@ -141,3 +143,51 @@ def test_bad_prompts_are_refused_before_any_compute(llama, tmp_path):
         with pytest.raises(wb.UserError, match=message):
             study.answers(prompts)
     assert not list(tmp_path.glob("store/*/codes"))
+
+
+@pytest.mark.parametrize(
+    ("answer", "expected", "found"),
+    [
+        ("दाल", "दिल", (False, False)),
+        ("यह दिल है", "दिल", (False, True)),
+        ("\N{MINUS SIGN}4", "-4", (True, True)),
+        ("\N{MINUS SIGN}4", "4", (False, False)),
+        ("3.5km", "3", (False, False)),
+        ("3.5km", "3.5", (False, True)),
+        ("_Paris_", "Paris", (True, True)),
+    ],
+)
+def test_marks_signs_and_units(answer, expected, found):
+    assert matches(answer, expected) == found
+
+
+def test_a_csv_cell_can_list_the_right_answers(tmp_path):
+    (file := tmp_path / "q.csv").write_text("prompt,expected\n2+2?,\"['4', 'four']\"\nSort 2 and 1,\"[1, 2]\"\n")
+    (listed, literal), _ = read_prompts(wb.Prompts(file))
+    assert ({"4", "four"} <= set(listed.expected), literal.expected) == (True, ["[1, 2]"])
+
+
+@pytest.mark.parametrize("kind", [dict, pandas.DataFrame])
+def test_a_table_is_not_read_as_the_names_of_its_columns(study, kind):
+    table = kind({"prompt": ["a", "b"], "expected": ["c", "d"]})
+    for call in (study.answers, wb.Prompts):
+        with pytest.raises(wb.UserError, match=r"must be .*a list"):
+            call(table)
+
+
+def test_a_model_without_a_template_gets_the_built_in_prompts_that_are_no_chats(tmp_path):
+    folder = tiny.save(tiny.make_model(num_hidden_layers=1, max_position_embeddings=256), tmp_path)
+    (folder / "chat_template.jinja").unlink()
+    answers = wb.Study(folder).add("int8")[0].answers(wb.Prompts(max_tokens=2))
+    assert answers.rows[0]["prompts"] == 36
+    assert "chats that this model cannot take" in " ".join(answers.notes)
+
+
+def test_a_template_may_edit_a_system_turn_but_not_drop_it():
+    tokenizer = tiny.make_tokenizer()
+    turns = [{"role": "system", "content": "Be brief. /no_think"}, {"role": "user", "content": "Hi"}]
+    tokenizer.chat_template = "{% for m in messages %}{{ m.content.replace('/no_think', '') }}{% endfor %}"
+    assert Query.of(tokenizer, turns).text == "Be brief. Hi"
+    tokenizer.chat_template = "{{ messages[-1].content }}"
+    with pytest.raises(wb.UserError, match="drops a system turn"):
+        Query.of(tokenizer, turns)

@@ -214,6 +214,8 @@ class Result(View):
         **sampling: Any,
     ) -> Reply:
         """As `Export.generate`, at the float, prepare or convert stage."""
+        if isinstance(stage, Export):
+            return self._exported(stage).generate(prompt, chat=chat, stream=stream, **sampling)
         options, speaker = Sampling(**sampling), self._speaker(stage)
         return speaker.generate(speaker.query(prompt, chat), options, stream)
 

@@ -44,7 +44,7 @@ class TheirFile(Result):
 
     @property
     def settings(self) -> str:
-        return "another tool's file, in {runtime}".format(**self._files._runtime.describe())
+        return "another tool's file, run by {runtime}".format(**self._files._runtime.describe())
 
     def _origin(self) -> dict[str, Any]:
         return {"files": {each.name: self._model.store.file_hash(each) for each in model_files(self._files.folder)}}

@@ -117,9 +117,9 @@ def _fit(value: Any, hint: Any) -> Any:
 
 
 def _is_list(value: object) -> bool:
-    """An array with no axes and a pydantic model both claim to be iterable."""
+    """An array with no axes and a pydantic model both claim to be iterable. A table would give its columns' names."""
     is_one_value = isinstance(value, str | bytes) or getattr(value, "ndim", 1) == 0 or hasattr(value, "model_dump")
-    return isinstance(value, Iterable) and not is_one_value
+    return isinstance(value, Iterable) and not (is_one_value or isinstance(value, Mapping) or hasattr(value, "columns"))
 
 
 def _each(values: Iterable[Any], hint: Any) -> list[Any]:

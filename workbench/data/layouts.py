@@ -46,6 +46,8 @@ def read_question(columns: Columns, column: str | None) -> tuple[Chat, list[str]
     else:
         chat = found if isinstance(found, Chat) else _with_preamble(columns, [say("user", found)])
     answer, turns = _text_or_turns(columns.take(*_EXPECTED, *_ANSWERS)), chat.turns
+    if isinstance(answer, str) and isinstance(listed := nested(answer), list):  # as a CSV cell spells one
+        answer = [answer, *listed] if all(isinstance(each, str) for each in listed) else answer
     if isinstance(answer, dict):
         raise _a_structure()
     if isinstance(answer, list) and isinstance(answer[0], dict):

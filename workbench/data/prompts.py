@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from pydantic import Field
 
+from workbench.base.arguments import checked
 from workbench.base.bundled import bundled
 from workbench.base.errors import UserError
 from workbench.base.values import Value
@@ -26,6 +27,10 @@ class Question(NamedTuple):
         return str(self.chat.turns[-1]["content"])
 
 
+Listed = Iterable[str | Mapping[str, Any] | Iterable[Mapping[str, Any]]]  # texts, rows or chats
+
+
+@checked
 class Prompts(Value):
     """`limit` evenly spaced prompts from "builtin", a file, a folder or a hub data set, or from a list.
 
@@ -36,15 +41,18 @@ class Prompts(Value):
     limit: int = Field(default=50, ge=2)
     max_tokens: int = Field(default=192, ge=1)
     column: str | None = None
+    subset: str | None = None
+    split: str | None = None
 
-    def __init__(self, source: str | Path | Iterable[Any] = BUILTIN, **options: Any) -> None:
+    def __init__(self, source: str | Path | Listed = BUILTIN, **options: Any) -> None:
         super().__init__(source=str(source) if isinstance(source, Path) else source, **options)
 
     @property
     def text(self) -> Text | None:
         if not isinstance(self.source, str):
             return None
-        return Text(bundled("data/corpus/prompts.jsonl") if self.source == BUILTIN else self.source)
+        source = bundled("data/corpus/prompts.jsonl") if self.source == BUILTIN else self.source
+        return Text(source, subset=self.subset, split=self.split)
 
     @property
     def name(self) -> str:
@@ -53,7 +61,7 @@ class Prompts(Value):
         return self.text.name("evaluation") if self.text else "your list"
 
 
-PromptsLike = Prompts | str | Path | Iterable[str | Mapping[str, Any] | Iterable[Mapping[str, Any]]]
+PromptsLike = Prompts | str | Path | Listed
 
 
 def as_prompts(prompts: PromptsLike) -> Prompts:

@@ -41,6 +41,7 @@ _STYLE = """<style>
 }
 </style>"""
 _ALIGNED = {side: f'class="{side}" style="text-align: {side}"' for side in ("left", "right")}
+_TABLE = '<table cellpadding="7">'
 
 
 class Block(Protocol):
@@ -96,9 +97,8 @@ class Facts:
 
     def html(self) -> str:
         row = f"<tr><th {_ALIGNED['left']}>{{}}</th><td {_ALIGNED['left']}>{{}}</td></tr>"
-        return (
-            f"<table>{''.join(row.format(escape(name), escape(value)) for name, value in self.facts.items())}</table>"
-        )
+        rows = (row.format(escape(name), escape(value)) for name, value in self.facts.items())
+        return f"{_TABLE}{''.join(rows)}</table>"
 
 
 @dataclass
@@ -159,7 +159,7 @@ class Table:
 
         body = "".join(line("td", list(row.values())) for row in self.rows)
         head = line("th", list(self.rows[0]))
-        return f'<div class="scroll"><table><thead>{head}</thead><tbody>{body}</tbody></table></div>'
+        return f'<div class="scroll">{_TABLE}<thead>{head}</thead><tbody>{body}</tbody></table></div>'
 
 
 @dataclass

@@ -50,6 +50,8 @@ def pareto(rows: list[Row], ax: Axes | None = None) -> Axes:
         ax.errorbar(row["mb"], row["kl"], _margins(row), fmt="o", color=BLUE if row["pareto"] else GREY, capsize=3)
     _scale_for_kl(ax.set_yscale, [row["kl"] for row in rows])
     ax.margins(x=0.12, y=0.12)
+    (left, right), middle = ax.get_xlim(), sum(ax.get_xlim()) / 2
+    ax.set_xlim(min(left, 0.98 * middle), max(right, 1.02 * middle))  # sizes that are nearly equal must look so
     ax.set(xlabel="Size (MB)", ylabel="KL from float (lower is better)")
     label_points(ax, [(row["recipe"], row["mb"], row["kl"]) for row in rows])
     return ax

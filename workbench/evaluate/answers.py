@@ -11,6 +11,7 @@ from workbench.base.errors import UserError
 from workbench.base.store import Arrays
 from workbench.data.cells import some_of
 from workbench.data.prompts import Prompts, Question, read_prompts
+from workbench.data.text import BUILTIN
 from workbench.evaluate.engines import Engine
 from workbench.evaluate.evaluator import Evaluator
 from workbench.measure.requests import Prompt, Query, Request, shared_length
@@ -39,8 +40,11 @@ def repetition(tokens: list[int]) -> float:
 
 def _words(text: str) -> str:
     """Without case, and without the punctuation around words. Signs stay, as in -4.5 and C++."""
-    plain = re.sub(r"(?<=\d),(?=\d{3}\b)", "", unicodedata.normalize("NFKC", text).casefold())
-    return " ".join(re.findall(r"(?<!\w)-?\d+(?:[.,]\d+)*(?!\w)|\w+[+#]*(?!\w)|\w+", plain))
+    plain = unicodedata.normalize("NFKC", text).casefold().replace("\N{MINUS SIGN}", "-").replace("_", " ")
+    plain = re.sub(r"(?<=\d),(?=\d{3}\b)", "", plain)
+    marks = "".join({each for each in plain if unicodedata.category(each).startswith("M")})  # Hindi's vowels, say
+    letter = rf"[\w{marks}]"
+    return " ".join(re.findall(rf"(?<!\w)-?\d+(?:[.,]\d+)*|{letter}+[+#]*(?!{letter})|{letter}+", plain))
 
 
 def matches(answer: str, expected: str) -> tuple[bool, bool]:
@@ -64,7 +68,15 @@ class Interview:
         self.tokenizer, self.ends = evaluator.checkpoint.tokenizer, evaluator.checkpoint.special_tokens["eos_ids"]
         self.context = min(context or _USUAL_CONTEXT, evaluator.checkpoint.architecture.max_context)
         questions, self.notes = read_prompts(prompts)
-        asked = [(each, self._prompt(each)) for each in questions]
+        asked, refused = list[tuple[Question, Prompt]](), list[str]()
+        for each in questions:
+            try:
+                asked.append((each, self._prompt(each)))
+            except UserError:
+                if prompts.source != BUILTIN or len(each.chat.turns) == 1:  # some of ours are chats
+                    raise
+                refused.append(each.place)
+        self.notes += [f"Left out, as chats that this model cannot take: {some_of(refused)}."] if refused else []
         is_short = [prompt.limit >= min(_LEAST_ROOM, prompts.max_tokens) for _, prompt in asked]
         if too_long := [each.place for (each, _), fits in zip(asked, is_short, strict=True) if not fits]:
             self.notes.append(f"Left out, as too long for a context of {self.context}: {some_of(too_long)}.")

@@ -71,9 +71,7 @@ class Query(NamedTuple):
                     f"The model's chat template rejects {'a lone user turn' if is_lone else 'this chat'}: "
                     f"{first_line(error)}. Write the prompt out in full, and pass chat=False."
                 ) from None
-            for turn in (
-                turn for turn in turns if turn["role"] in INSTRUCTING and turn["content"].strip() not in prompt
-            ):
+            for turn in _dropped(tokenizer, turns, tools, prompt):
                 raise UserError(f"The model's chat template drops a {turn['role']} turn. Put that text in the user's.")
         elif not is_lone:
             raise UserError("Messages need a chat template. Give plain text, or use a chat model with chat=True.")
@@ -82,6 +80,16 @@ class Query(NamedTuple):
         return cls(prompt, is_chat, tokens)
 
 
+def _dropped(tokenizer: Any, turns: list[Turn], tools: list[Any] | None, prompt: str) -> Iterator[Turn]:
+    """A template may edit a turn that it keeps, as SmolLM3's takes out "/no_think". So a mark is looked for."""
+    for at, turn in enumerate(turns):
+        if turn["role"] in INSTRUCTING and turn["content"].strip() not in prompt:
+            marked = [*turns[:at], {**turn, "content": f"{turn['content']} {_MARK}"}, *turns[at + 1 :]]
+            if _MARK not in render_chat(tokenizer, marked, tools=tools or None, add_generation_prompt=True):
+                yield turn
+
+
+_MARK = "\ufdd0"  # a noncharacter, which no text has
 Reader = Callable[[dict[int, list[int]]], "Tensor"]  # the logits [B, V] after some texts, which go by their numbers
 
 
