@@ -82,7 +82,7 @@ model = {json.dumps(os.path.relpath(llama, tmp_path))}
 evaluation = {{windows = 4}}
 tasks = [{{source = "questions.jsonl", limit = 6}}]
 diagnose = true
-prompts = {{source = ["<i>Why?", "=How?"], max_tokens = 8}}
+prompts = {{source = ["<i>Why?", {{prompt = "=How?", expected = "So"}}], max_tokens = 8}}
 [recipes]
 "=1+1" = "int4-rtn"
 "<b>mine</b>" = "mine.toml"

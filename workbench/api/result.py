@@ -227,7 +227,7 @@ class Result(View):
     def side_by_side(self, prompt: Asked, stage: str | Export = "convert", **sampling: Any) -> SideBySide:
         """The float model's answer beside this one's."""
         prompt = prompt if isinstance(prompt, str) else list(prompt)
-        name = f"{self.name}, {stage if isinstance(stage, str) else 'device'}"
+        name = f"{self.name} ({stage if isinstance(stage, str) else 'device'})"
         answers = {"Float": self.generate(prompt, "float", **sampling), name: self.generate(prompt, stage, **sampling)}
         return SideBySide(prompt if isinstance(prompt, str) else str(prompt[-1].get("content")), dict(answers))
 

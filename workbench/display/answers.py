@@ -66,7 +66,7 @@ class Answers(Rows):
         ]
 
     def _title(self, row: Row) -> str:
-        return str(row["recipe"] if self.by == "recipe" else f"{row['recipe']}, {row['stage']}")
+        return str(row["recipe"] if self.by == "recipe" else f"{row['recipe']} ({row['stage']})")
 
     @property
     def verdict(self) -> str:

@@ -27,6 +27,7 @@ _STYLE = """<style>
 .workbench .left {text-align: left !important}
 .workbench td.left {overflow-wrap: anywhere; min-width: 7em}
 .workbench .right {text-align: right !important; white-space: nowrap; font-variant-numeric: tabular-nums}
+.workbench th.right {white-space: normal}
 .workbench small {opacity: .65}
 .workbench .passages td {width: 50%; overflow-wrap: anywhere}
 .workbench img {display: block; margin: .4em 0; max-width: 100%; height: auto; border-radius: 4px}

@@ -29,7 +29,7 @@ _PAGE = """<!DOCTYPE html>
 <style>
 body {{font: 15px/1.5 system-ui, sans-serif; color: #1c2128; max-width: 76em; margin: 2.5em auto; padding: 0 1.2em}}
 p, li {{max-width: 56em}}
-h1 {{font-size: 1.7em}}
+h1 {{font-size: 1.7em; overflow-wrap: anywhere}}
 h2 {{font-size: 1.25em; margin-top: 2em; border-bottom: 1px solid #d8dee4}}
 pre {{white-space: pre-wrap; background: #f5f7f9; padding: .8em; border-radius: 4px}}
 .anchor-link {{display: none}}
