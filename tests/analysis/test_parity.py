@@ -94,7 +94,7 @@ def test_a_runtime_that_rounds_less_is_blamed_only_for_a_loss(change, blamed):
     kl = np.array([[0.08], [0.1], [0.12]])
     stages = {"float": 0 * kl, "prepare": kl, "convert": kl, "device": kl + change}
     verdict = judge({stage: {"kl": each} for stage, each in stages.items()}, may_improve=True)
-    assert (verdict.blamed, "rounds fewer activations" in verdict.sentence) == (blamed, change < 0)
+    assert (verdict.blamed, "rounds activations less" in verdict.sentence) == (blamed, change < 0)
 
 
 def test_a_fine_tunes_perplexity_is_not_said_to_be_kept_on_too_few_windows():

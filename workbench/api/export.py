@@ -11,7 +11,7 @@ from workbench.base.errors import UserError
 from workbench.base.files import user_path
 from workbench.base.keys import digest, version_of
 from workbench.base.store import Store
-from workbench.display.blocks import Block, Facts, Lead, Table, View
+from workbench.display.blocks import Block, Facts, Lead, Note, Table, View
 from workbench.display.profile import Profile
 from workbench.model.tokenizer_files import load_tokenizer, tokenizer_key
 from workbench.runtimes.adb import Phone
@@ -19,6 +19,7 @@ from workbench.runtimes.launch import Runtime, on_this_machine
 from workbench.runtimes.phone import on_phone
 from workbench.runtimes.profile import profile
 from workbench.targets.folder import PROGRAM, check_whole, model_files, read_manifest
+from workbench.targets.readme import README
 
 
 @checked
@@ -130,6 +131,7 @@ class Export(View):
             "Files": ", ".join(manifest["files"]),
         }
         notes = [Lead(str(note)) for note in manifest.get("notes", [])]
+        notes += [Lead(f"The folder's {README} says how an app runs it.")] * (README in manifest["files"])
         if PROGRAM not in manifest["files"]:
             return [Facts({name: facts[name] for name in ("Export", "Calibration")}), *notes]
         if shards := manifest.get("blocks_by_shard"):
@@ -137,6 +139,9 @@ class Export(View):
             twice = manifest["prefill"] > 1 and not options["share_weights"]
             facts["Chip"] = f"{options['soc']}; blocks by shard: {', '.join(map(str, shards))}"
             facts["Chip"] += ". Prefill and decode each hold the weights; `share_weights` stores them once." * twice
+        notes += [Note("Some operators always run outside the backend. `profile` shows what they cost.")] * bool(
+            by_reason
+        )
         table = [{"Not delegated (calls)": ", ".join(names), "Why": why} for why, names in by_reason.items()]
         return (
             [Facts(facts), *notes, Table(table, left=2)]

@@ -23,14 +23,15 @@ _COLUMNS = {
     "Tokens": ("answer_tokens", ".0f"),
     "Same answer": ("identical", ".0%"),
     "First different token": ("departs_at", ".0f"),
-    "Is the expected": ("exact", ".0%"),
-    "Has the expected": ("contains", ".0%"),
+    "Equals expected": ("exact", ".0%"),
+    "Contains expected": ("contains", ".0%"),
 }
 _CHANGES = {title: (f"{name}_change", f"+{spec}") for title, (name, spec) in _COLUMNS.items()}
 _MEANINGS = (
     "Answer KL is how far the predictions are from the float model's, along the float model's own answers. "
     "Repetition is the share of an answer's runs of four tokens that have come before in it. "
-    "Ranges are 95% intervals over prompts."
+    "Columns on the expected answer count only the prompts that have one. "
+    "Ranges are 95% intervals over prompts. Where one is wide, it takes more prompts to rule a loss out."
 )
 
 

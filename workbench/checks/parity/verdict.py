@@ -58,7 +58,7 @@ def judge(
     tolerance = max(RELATIVE_TOLERANCE * whole, ABSOLUTE_TOLERANCE)
     improved = ""
     if may_improve and "device" in changes and changes["device"].high <= tolerance < -changes["device"].low:
-        improved = f" The runtime rounds fewer activations, and changes it by {_spell(changes.pop('device'))}."
+        improved = f" The runtime rounds activations less, and changes it by {_spell(changes.pop('device'))}."
     large = {stage: change for stage, change in changes.items() if abs(change.mean) > tolerance}
     # Damage can hit a few windows so hard that the interval spans zero. Doubling the KL is never noise.
     real = [stage for stage, change in large.items() if change.excludes_zero or change.mean > cost.mean]

@@ -6,7 +6,7 @@ from typing import Any
 from workbench.targets.folder import PROGRAM, TOKENIZER, WEIGHTS
 from workbench.targets.readme import TESTED, Call, Example
 
-_UNTRIED = "This has never been compiled or run. Its names were checked against the source of ExecuTorch 1.5."
+_UNTRIED = "This has never been compiled or run. Its names were checked against the source of ExecuTorch 1.7."
 _LINE_BREAKS = {0x85: "\\n", 0x2028: "\\n", 0x2029: "\\n"}
 
 
@@ -30,7 +30,7 @@ from executorch.extension.llm.runner import GenerationConfig, TextLLMRunner
 runner = TextLLMRunner({", ".join(map(_literal, files))})
 prompt = {example.prompt!r}
 config = GenerationConfig(echo=False, max_new_tokens={limit}, temperature=0.0, num_bos={int(not example.is_chat)})
-runner.generate(prompt, config)
+runner.generate(prompt, config)  # prints the answer, and logs to standard error
 """
     untried = "The workbench's tests run this code with XNNPACK. It needs an ExecuTorch that has this backend."
     return Call("Python, from this folder", code, TESTED if is_tested else untried)
@@ -57,7 +57,7 @@ def on_ios(manifest: dict[str, Any], example: Example) -> Call:
     code = f"""
 import ExecuTorchLLM
 
-let runner = TextLLMRunner(modelPath: folder + "/{PROGRAM}", tokenizerPath: folder + "/{TOKENIZER}", specialTokens: [])
+let runner = TextRunner(modelPath: folder + "/{PROGRAM}", tokenizerPath: folder + "/{TOKENIZER}", specialTokens: [])
 let prompt = {_literal(example.prompt)}
 try runner.generate(prompt, Config {{
     $0.sequenceLength = {manifest["context"]}

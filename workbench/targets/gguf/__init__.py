@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from workbench.base.errors import UserError
 from workbench.base.isolation import stream
 from workbench.base.keys import digest, version_of
+from workbench.base.quiet import quiet_imports
 from workbench.base.store import Store
 from workbench.formats import Blocks, Format, Int, span, spell_format
 from workbench.model.architecture import Architecture, matches
@@ -106,7 +107,7 @@ class GGUF(Target):
     def caveat(self, plan: Plan) -> str | None:
         found = ["llama.cpp keeps its KV cache in fp16."]
         if any(isinstance(weights, Int) for weights, _ in plan.schemes.values()):
-            found.append("It rounds the inputs of integer layers to int8 in groups of 32, which convert does not.")
+            found.append("It gives each 32 inputs of an integer layer their own int8 scale, unlike convert.")
         if any(weights == Int(8) for weights, _ in plan.schemes.values()):
             found.append("The scales of int8 layers are stored in fp16.")
         return " ".join(found)
@@ -154,7 +155,8 @@ class GGUF(Target):
         return super().end_tokens(folder) if self.why_not_run() else read_vocabulary(folder / GGUF_FILE)["ends"]
 
     def write(self, job: "Job", folder: Path, *extra: Any) -> Generator[dict[str, Any], None, None]:
-        from workbench.targets.gguf.write import write_model
+        with quiet_imports():
+            from workbench.targets.gguf.write import write_model
 
         yield from write_model(job.layers, folder / GGUF_FILE)
 
@@ -191,7 +193,8 @@ class GGUF(Target):
 
 
 def _write_vocabulary(checkpoint: Checkpoint, folder: Path) -> Path:
-    from workbench.targets.gguf.write import write_vocabulary
+    with quiet_imports():
+        from workbench.targets.gguf.write import write_vocabulary
 
     write_vocabulary(checkpoint, folder / GGUF_FILE)
     return folder / GGUF_FILE
