@@ -139,12 +139,10 @@ class Export(View):
             twice = manifest["prefill"] > 1 and not options["share_weights"]
             facts["Chip"] = f"{options['soc']}; blocks by shard: {', '.join(map(str, shards))}"
             facts["Chip"] += ". Prefill and decode each hold the weights; `share_weights` stores them once." * twice
-        notes += [Note("Some operators always run outside the backend. `profile` shows what they cost.")] * bool(
-            by_reason
-        )
+        usual = Note("It is usual that some operators run outside the backend. `profile` shows what they cost.")
         table = [{"Not delegated (calls)": ", ".join(names), "Why": why} for why, names in by_reason.items()]
         return (
-            [Facts(facts), *notes, Table(table, left=2)]
+            [Facts(facts), *notes, Table(table, left=2), usual]
             if table
             else [Facts(facts | {"Not delegated": "nothing"}), *notes]
         )
