@@ -63,17 +63,6 @@ def test_gptq_gives_the_cpus_codes(format):
         assert torch.isclose(cpu, gpu, rtol=1e-3).float().mean() > 0.9
 
 
-@pytest.mark.parametrize("format", [wb.Int(4), wb.Int(4, 32), *map(wb.Blocks, ("iq4_nl", "q4_k", "nvfp4"))], ids=str)
-def test_replayed_kernels_give_the_codes_of_launched_ones(format, monkeypatch):
-    torch.manual_seed(0)
-    x, weights = torch.randn(2000, 512, device="cuda"), torch.randn(2, 64, 512, device="cuda")
-    rounder = Solver(x.T @ x, None, wb.GPTQ(), [format])
-    replayed = [rounder.quantize(each, format) for each in weights]
-    monkeypatch.setattr("workbench.methods.gptq.solver._MOST_REPLAYED", 0)
-    for codes, weight in zip(replayed, weights, strict=True):
-        assert (codes.dequantize() == rounder.quantize(weight, format).dequantize()).float().mean() > 0.99
-
-
 def test_scores_are_fp32_again_after_calibrating_in_tf32(llama):
     cpu, gpu = on_both(llama, wb.PRESETS["int4-gptq"])
     gpu._model.codes()

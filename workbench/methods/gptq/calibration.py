@@ -19,7 +19,6 @@ from workbench.model.walk import Walk
 from workbench.recipes.plan import Plan
 from workbench.stages.layers import FloatLayers, Linear
 from workbench.stages.quantized import CacheRounded, PreparedLayers
-from workbench.stages.replay import forget_graphs
 from workbench.stages.speed import gpu_products, linear
 from workbench.stages.storage import StoredCodes
 from workbench.toolkit.inputs import distrust, gram, token_factors
@@ -50,7 +49,6 @@ def calibrate(
         results = walk.head() if part == HEAD else walk.block([job if job.has(part) else None for job in jobs])
         for job, codes in zip(jobs, results, strict=True):
             job.save(part, codes.copy)
-    forget_graphs()
 
 
 def table_solver(

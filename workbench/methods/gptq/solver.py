@@ -1,6 +1,6 @@
 """GPTQ (Frantar et al., 2022) with the largest inputs first, after a refit as in Qronos and GPTAQ."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import replace
 from functools import partial
 
@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from workbench.base.errors import UserError
-from workbench.formats import NF4, Blocks, Codebook, Format, grids
+from workbench.formats import NF4, Blocks, Format, grids
 from workbench.formats.codes import (
     SCALE_STEPS,
     Codes,
@@ -23,14 +23,12 @@ from workbench.formats.codes import (
 from workbench.formats.rounding import choose_grid, least_error, row_chunks
 from workbench.methods.gptq import GPTQ
 from workbench.methods.gptq.two_sided import round_in_turns
-from workbench.stages.replay import replay
 from workbench.stages.speed import gpu_products
 
 _LAZY_COLUMNS, _WEIGHTS_AT_ONCE, _INVERTED_AT_ONCE = 64, 2**26, 64
 _SHRINK_FACTORS = (1.1, 1.06, 1.02, 0.98, 0.94, 0.9, 0.86, 0.82, 0.75, 0.67, 0.58, 0.5)
 _TRIALS, _TRIED_GROUPS = 12, (8, 16, 32, 64)  # these nest, and larger ones gain little
 _ROWS_IN_CACHE = 4096  # of a table whose scales are tried out on a CPU
-_MOST_REPLAYED = 2**20  # weights in a run. Above it, a GPU's kernels take longer than their launches.
 
 
 class Solver:
@@ -139,7 +137,7 @@ class Solver:
             run = slice(start, stop := start + _LAZY_COLUMNS)
             spread = self.upper[run, start:] / self.upper.diagonal()[run, None]
             given = columns[run], spread[:, :_LAZY_COLUMNS], *(each[group_of[run]] for each in grid)
-            levels[run], errors = _launch(_round_run, format, *given)
+            levels[run], errors = _round_run(format, *given)
             columns[stop:].addmm_(spread[:, _LAZY_COLUMNS:].T, errors, alpha=-1)
         return levels[self.restore].T
 
@@ -154,9 +152,9 @@ class Solver:
             run = slice(start, stop := start + size)
             pivots = self.upper.diagonal()[run]
             spread = self.upper[run, start:] / pivots[:, None]
-            own_units = () if in_order is None else (in_order[:, index, None],)
-            levels[run], errors, grid = _launch(_try_scales, format, columns[run], spread[:, :size], pivots, *own_units)
-            chosen.append(grid.clone())
+            own_units = None if in_order is None else in_order[:, index, None]
+            levels[run], errors, grid = _try_scales(format, columns[run], spread[:, :size], pivots, own_units)
+            chosen.append(grid)
             columns[stop:].addmm_(spread[:, size:].T, errors, alpha=-1)
         scales, *others = torch.stack(chosen, -1)[..., self.restore[::size] // size, None]  # each [out, groups, 1]
         by_group = grouped(levels[self.restore].T, format)
@@ -186,16 +184,8 @@ def _largest_first(energies: Tensor, groups: set[int]) -> Tensor:
     return order
 
 
-def _launch(step: Callable[..., tuple[Tensor, ...]], format: Format, *tensors: Tensor) -> tuple[Tensor, ...]:
-    """What a step gives holds only until the next one."""
-    is_small_on_a_gpu = tensors[0].is_cuda and tensors[0].numel() <= _MOST_REPLAYED
-    if is_small_on_a_gpu and not isinstance(format, Codebook):  # a user's format can run any code
-        return replay(step, format, *tensors)
-    return step(format, *tensors)
-
-
 def _try_scales(
-    format: Format, columns: Tensor, spread: Tensor, pivots: Tensor, units: Tensor | None = None
+    format: Format, columns: Tensor, spread: Tensor, pivots: Tensor, units: Tensor | None
 ) -> tuple[Tensor, Tensor, Tensor]:
     """One group's levels and errors [size, out] on each row's best grid, and that grid [1 or 2, out]."""
     (size, rows), (scales, zeros) = columns.shape, _candidates(columns.T[:, None], format, units)
