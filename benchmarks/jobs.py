@@ -171,21 +171,23 @@ def program_memory(path: str) -> dict[str, float]:
 
 def calibration_tokens(model: str, folder: str, calibration: str) -> None:
     """The peer gets its calibration as tokens, so our store starts with the text tokenized too."""
-    tokens = _our_result(model, folder, calibration, "0")._evaluator.texts.calibration().tokens
+    tokens = _our_result(model, folder, calibration, "default")._evaluator.texts.calibration().tokens
     Path(folder, "calibration.json").write_text(json.dumps(tokens.tolist()))
 
 
-def _our_result(model: str, folder: str, calibration: str, refit: str, evaluation: str = "builtin") -> Any:
+def _our_result(model: str, folder: str, calibration: str, rounding: str, evaluation: str = "builtin") -> Any:
     import workbench as wb
 
-    recipe = wb.Recipe(weights=wb.Int(4, group=32), embedding=None, head=None, rounding=wb.GPTQ(refit=float(refit)))
+    known = {"no-refit": wb.GPTQ(refit=0), "default": wb.GPTQ(), "auto": wb.PRESETS["auto"].rounding}
+    method = known[rounding].replace(windows=None)
+    recipe = wb.Recipe(weights=wb.Int(4, group=32), embedding=None, head=None, rounding=method)
     return wb.Study(model, calibration=calibration, evaluation=evaluation, store=Path(folder, "store-gptq")).add(
         {"gptq": recipe}
     )[0]
 
 
-def our_gptq(model: str, folder: str, calibration: str, refit: str) -> None:
-    result = _our_result(model, folder, calibration, refit)
+def our_gptq(model: str, folder: str, calibration: str, rounding: str) -> None:
+    result = _our_result(model, folder, calibration, rounding)
     result._model.codes()
 
 
@@ -195,7 +197,6 @@ def peer_gptq(model: str, folder: str, observer: str) -> None:
     from datasets import Dataset
     from llmcompressor import oneshot
     from llmcompressor.modifiers.quantization import GPTQModifier
-    from safetensors.torch import save_file
     from transformers import AutoModelForCausalLM
 
     tokens = json.loads(Path(folder, "calibration.json").read_text())
@@ -207,11 +208,30 @@ def peer_gptq(model: str, folder: str, observer: str) -> None:
     oneshot(
         model=source, dataset=data, recipe=recipe, num_calibration_samples=len(tokens), max_seq_length=len(tokens[0])
     )
-    rounded = {f"{name}.weight": each.weight.data for name, each in source.named_modules() if name.endswith("_proj")}
-    save_file(rounded, Path(folder, f"peer-{observer}.safetensors"))
+    _save_rounded(source, folder, observer)
 
 
-def gptq_quality(model: str, folder: str, calibration: str, evaluation: str, *refits: str) -> dict[str, float]:
+def peer_auto_round(model: str, folder: str) -> None:
+    """At its defaults, but for the format and the text, which are everyone's, and fp32."""
+    import torch
+    from auto_round import AutoRound
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    tokens = torch.tensor(json.loads(Path(folder, "calibration.json").read_text()))
+    source = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
+    text = {"dataset": list(tokens.split(1)), "nsamples": len(tokens), "seqlen": tokens.shape[1]}
+    peer = AutoRound(source, AutoTokenizer.from_pretrained(model), group_size=32, device_map="cpu", amp=False, **text)
+    _save_rounded(peer.quantize()[0], folder, "auto-round")
+
+
+def _save_rounded(model: Any, folder: str, peer: str) -> None:
+    from safetensors.torch import save_file
+
+    rounded = {f"{name}.weight": each.weight.data for name, each in model.named_modules() if name.endswith("_proj")}
+    save_file(rounded, Path(folder, f"peer-{peer}.safetensors"))
+
+
+def gptq_quality(model: str, folder: str, calibration: str, evaluation: str, *roundings: str) -> dict[str, float]:
     """KL of each set of rounded weights, all scored in transformers."""
     import torch
     from safetensors.torch import load_file
@@ -219,8 +239,8 @@ def gptq_quality(model: str, folder: str, calibration: str, evaluation: str, *re
 
     torch.set_grad_enabled(False)
     source, rounded = (AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32) for _ in range(2))
-    results = {refit: _our_result(model, folder, calibration, refit, evaluation) for refit in refits}
-    windows = torch.from_numpy(results[refits[0]]._evaluator.texts.evaluation.tokens)[::2, None]
+    results = {each: _our_result(model, folder, calibration, each, evaluation) for each in roundings}
+    windows = torch.from_numpy(results[roundings[0]]._evaluator.texts.evaluation.tokens)[::2, None]
     references = [source(window).logits[0].log_softmax(-1) for window in windows]
 
     def score(weights: dict[str, torch.Tensor]) -> float:
@@ -231,9 +251,9 @@ def gptq_quality(model: str, folder: str, calibration: str, evaluation: str, *re
     scores = {}
     for file in Path(folder).glob("peer-*.safetensors"):
         scores[file.stem.removeprefix("peer-")] = score(peer := load_file(file))
-    for refit, result in results.items():
+    for rounding, result in results.items():
         codes = result._model.codes()
-        scores[refit] = score({name: codes(name.removesuffix(".weight")).dequantize() for name in peer})
+        scores[rounding] = score({name: codes(name.removesuffix(".weight")).dequantize() for name in peer})
     return scores
 
 

@@ -24,6 +24,8 @@ from workbench.runtimes.launch import HOST_ENVIRONMENT
 
 JOBS = Path(__file__).with_name("jobs.py")
 PEERS = {"export_llm": ["executorch==1.7.0", "torchao==0.18.0"], "llm-compressor": ["llmcompressor==0.15.*"]}
+PEERS |= {"auto-round": ["auto-round==0.17.*"]}
+ROUNDINGS = ["no-refit", "default", "auto"]  # ours: `GPTQ(refit=0)`, `GPTQ()`, and that of the preset
 OBSERVERS = ["memoryless_minmax", "imatrix_mse"]  # llm-compressor's default, and its search for scales
 CONTEXT, PREFILL = 1024, 512
 
@@ -128,20 +130,21 @@ def export_rows(model: str, folder: Path, work: Path) -> list[dict[str, str]]:
     return rows
 
 
-def gptq_rows(
-    model: str, folder: Path, work: Path, calibration: str, evaluation: str, refits: list[float]
-) -> list[dict[str, str]]:
+def gptq_rows(model: str, folder: Path, work: Path, given: argparse.Namespace) -> list[dict[str, str]]:
+    calibration = given.calibration
     job("calibration_tokens", model, folder, calibration)
     python = peer_python("llm-compressor", work)
     peers = {each: measure([python, JOBS, "peer_gptq", model, folder, each], folder) for each in OBSERVERS}
+    if given.auto_round:
+        peers["auto-round"] = measure([peer_python("auto-round", work), JOBS, "peer_auto_round", model, folder], folder)
     ours = {
-        refit: measure([sys.executable, JOBS, "our_gptq", model, folder, calibration, refit], folder)
-        for refit in refits
+        each: measure([sys.executable, JOBS, "our_gptq", model, folder, calibration, each], folder)
+        for each in given.roundings
     }
-    kl = job("gptq_quality", model, folder, calibration, evaluation, *ours)
-    rows = []
-    for (refit, cost), (observer, peer) in product(ours.items(), peers.items()):
-        label = f"GPTQ, refit={refit} (KL {kl[str(refit)]:.4f}), against {observer} ({kl[observer]:.4f})"
+    by_text = [job("gptq_quality", model, folder, calibration, text, *ours) for text in given.evaluation]
+    kl, rows = {name: ", ".join(f"{each[name]:.4f}" for each in by_text) for name in ours | peers}, []
+    for (rounding, cost), (other, peer) in product(ours.items(), peers.items()):
+        label = f"GPTQ, {rounding} (KL {kl[rounding]}), against {other} ({kl[other]})"
         rows += [
             cost_row(label, cost, peer),
             row("The same, seconds", cost.wall_s, peer.wall_s, (cost.peak_mb, peer.peak_mb)),
@@ -153,9 +156,10 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--models", nargs="+", default=["HuggingFaceTB/SmolLM2-135M", "HuggingFaceTB/SmolLM2-360M"])
     parser.add_argument("--only", choices=["export", "gptq"])
-    for role in ("calibration", "evaluation"):
-        parser.add_argument(f"--{role}", default="builtin", help=f"GPTQ's {role} text: a name or an absolute path")
-    parser.add_argument("--refits", nargs="+", type=float, default=[0.0, wb.GPTQ().refit], help="our GPTQ settings")
+    parser.add_argument("--calibration", default="builtin", help="GPTQ's text: a name or an absolute path")
+    parser.add_argument("--evaluation", nargs="+", default=["builtin"], help="the texts that it is scored on")
+    parser.add_argument("--roundings", nargs="+", choices=ROUNDINGS, default=ROUNDINGS[:2], help="our GPTQ settings")
+    parser.add_argument("--auto-round", action="store_true", help="run AutoRound too, which takes hours on a CPU")
     parser.add_argument("--work", type=Path, default=Path("build/benchmarks"))
     arguments = parser.parse_args()
     work = arguments.work.resolve()
@@ -166,11 +170,7 @@ def main() -> None:
         for checkpoint in (model, f"{model}-Instruct"):
             wb.Study(checkpoint)  # downloads are not timed
         rows = [] if arguments.only == "gptq" else export_rows(model, folder, work)
-        rows += (
-            []
-            if arguments.only == "export"
-            else gptq_rows(model, folder, work, arguments.calibration, arguments.evaluation, arguments.refits)
-        )
+        rows += [] if arguments.only == "export" else gptq_rows(model, folder, work, arguments)
         print(f"{model}\n{Table(rows).text()}\n", flush=True)
 
 
