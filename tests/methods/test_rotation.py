@@ -22,7 +22,7 @@ def test_float_logits_are_those_of_transformers(family, widths, tmp_path):
     recipes = {
         "hadamard": wb.Recipe(rotation=wb.QuaRot()),
         "random, scaled": wb.Recipe(rotation=wb.QuaRot(matrices="random"), scaling=wb.SmoothQuant()),
-        "online, scaled": wb.Recipe(rotation=wb.OnlineHadamard(), scaling=wb.SmoothQuant(alpha=0.8)),
+        "online, scaled": wb.Recipe(rotation=wb.OnlineHadamard(block=16), scaling=wb.SmoothQuant(alpha=0.8)),
         "learned": W4A4KV4.replace(weights=wb.Int(4), rotation=wb.SpinQuant(steps=2), scaling=wb.AWQ(grid=3)),
     }
     study = wb.Study(tiny.save(oracle, tmp_path), calibration=wb.Text(windows=4))
@@ -41,6 +41,11 @@ def test_says_which_rotations_it_applied(study, tmp_path):
     gemma = wb.Study(tiny.save(tiny.make_model("gemma3_text"), tmp_path))
     (notes,) = gemma.add({"a": wb.Recipe(rotation=wb.QuaRot())})[0].notes()
     assert notes.startswith("Rotations: R2 (fixed), R4 (online). No R1: rotating this model's residual")
+
+
+def test_an_online_transform_keeps_to_its_block(study):
+    (result,) = study.add({"a": wb.Recipe(weights="mxfp4", rotation=wb.OnlineHadamard(block=32))})
+    assert set(result.plan.hadamards.values()) == {32}
 
 
 def test_a_tied_table_stays_tied(study):

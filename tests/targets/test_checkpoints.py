@@ -50,6 +50,7 @@ def tensor_names(export):
         ("llama", MIXED, 0.05),
         ("mixtral", INT4, 0.02),  # which it widens in bf16
         ("qwen3_moe", INT4.replace(overrides={"experts": "int8"}), 1e-4),
+        ("qwen3_moe", INT4.replace(overrides={"experts": "mxfp4"}), 0.05),
         ("qwen3_5_moe_text", wb.Recipe(weights="fp8"), 1e-4),
         ("granitemoe", INT4.replace(overrides={"experts": None}), 1e-4),
         ("phi3", INT4, 1e-4),

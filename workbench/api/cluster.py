@@ -72,7 +72,7 @@ class Ray:
         self, jobs: Sequence[Callable[[], object]], store: Store, model: Path, on_gpu: bool, description: str
     ) -> list[Exception | None]:
         """Each job's error. Ray runs a job again if its worker dies, and it resumes from the store."""
-        threads = self.threads or (4 if self.address else max(1, (os.cpu_count() or 1) // self.workers))
+        threads = self.threads or (4 if self.address else max(1, (os.process_cpu_count() or 1) // self.workers))
         with store.writing():
             (marker := store.root / f"cluster-{uuid.uuid4().hex}").touch()
         try:

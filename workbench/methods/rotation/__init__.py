@@ -27,9 +27,9 @@ _STEPS = 300
 _DENSE_BLOCK = 64  # of a transform that runs as a matrix product. Larger ones cost more, and gain little at int8.
 
 
-def _blocks(widths: dict[str, int], are_dense: bool) -> dict[str, int]:
+def _blocks(widths: dict[str, int], largest: int | None) -> dict[str, int]:
     """A power of two that divides the width at each site."""
-    blocks = {site: min(n & -n, _DENSE_BLOCK) if are_dense else n & -n for site, n in widths.items()}
+    blocks = {site: min(n & -n, largest or n) for site, n in widths.items()}
     return {site: block for site, block in blocks.items() if block > 1}
 
 
@@ -72,7 +72,7 @@ class _Named(Rotation):
         widths = _queries_and_keys(plan) if "R3" in plan.rotations else {}
         if "R4" in plan.rotations:
             widths |= {layer: plan.shapes[layer][1] for layer in plan.architecture.roles.narrowing}
-        return _blocks(widths, are_dense=bool(plan.static))
+        return _blocks(widths, _DENSE_BLOCK if plan.static else None)
 
     def learns(self, plan: Plan) -> bool:
         return False
@@ -147,10 +147,12 @@ class OnlineHadamard(Rotation):
     """A Hadamard transform at the input of every linear layer. Unlike R1, it leaves the norm gains in place.
 
     `at` keeps to the layers that match its patterns, and to those that share an input or a table with them.
+    `block` is the most channels that a transform mixes.
     """
 
     method: Literal["online"] = "online"
     at: tuple[str, ...] | None = None
+    block: Literal[16, 32, 64] = 64
 
     def check(self, plan: Plan) -> None:
         for pattern in set(self.at or ()) - {"R4"}:
@@ -168,7 +170,7 @@ class OnlineHadamard(Rotation):
             sharing = [*plan.architecture.groups, *[(EMBEDDING, HEAD)] * plan.tied]
             named |= {layer for group in sharing if named.intersection(group) for layer in group}
             widths = {layer: width for layer, width in widths.items() if layer in named}
-        return _blocks(widths | (_queries_and_keys(plan) if plan.recipe.kv_cache else {}), are_dense=True)
+        return _blocks(widths | (_queries_and_keys(plan) if plan.recipe.kv_cache else {}), self.block)
 
     def notes(self, plan: Plan) -> list[str]:
         sites = ", ".join(dict.fromkeys(site.rpartition(".")[2] for site in plan.hadamards)) or "no site"

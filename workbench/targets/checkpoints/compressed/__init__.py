@@ -17,8 +17,8 @@ if TYPE_CHECKING:
 
 NVFP4, MXFP4 = Blocks("nvfp4"), Blocks("mxfp4")
 _GROUPS = (128, 64, 32)
-_FOR_EXPERTS: list[Format] = [*(Int(bits, group) for bits in (4, 8) for group in (*_GROUPS, None)), FP8()]
-_WEIGHTS: list[Format] = [*_FOR_EXPERTS, *(Int(4, group, symmetric=False) for group in _GROUPS), NVFP4, MXFP4]
+_FOR_EXPERTS: list[Format] = [*(Int(bits, group) for bits in (4, 8) for group in (*_GROUPS, None)), FP8(), MXFP4]
+_WEIGHTS: list[Format] = [*_FOR_EXPERTS, *(Int(4, group, symmetric=False) for group in _GROUPS), NVFP4]
 
 
 def served(plan: Plan, layer: str) -> Scheme:
@@ -62,7 +62,9 @@ class CompressedTensors(CheckpointTarget):
         for layer in (layer for layer in plan.shapes if self.is_packed(plan, layer)):
             (weights, activations), is_expert = plan.schemes[layer], plan.architecture.is_expert(layer)
             if is_expert and weights not in _FOR_EXPERTS:
-                return f"transformers would misread experts in {weights}. Give them symmetric int4 or int8, or fp8."
+                return (
+                    f"transformers would misread experts in {weights}. Give them symmetric int4 or int8, fp8 or mxfp4."
+                )
             if weights not in _WEIGHTS or activations not in (None, weights, Int(8)):
                 return (
                     f"Servers have no kernel for {layer} with {spell_format(weights)} weights and "
