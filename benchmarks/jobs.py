@@ -211,14 +211,15 @@ def peer_gptq(model: str, folder: str, observer: str) -> None:
     _save_rounded(source, folder, observer)
 
 
-def peer_auto_round(model: str, folder: str) -> None:
-    """At its defaults, but for the format and the text, which are everyone's, and fp32."""
+def peer_auto_round(model: str, folder: str, blocks: str) -> None:
+    """At its defaults, but for fp32 and everyone's format and text. Later blocks play no part in tuning the first."""
     import torch
     from auto_round import AutoRound
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
     tokens = torch.tensor(json.loads(Path(folder, "calibration.json").read_text()))
     source = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
+    del source.model.layers[int(blocks) :]
     text = {"dataset": list(tokens.split(1)), "nsamples": len(tokens), "seqlen": tokens.shape[1]}
     peer = AutoRound(source, AutoTokenizer.from_pretrained(model), group_size=32, device_map="cpu", amp=False, **text)
     _save_rounded(peer.quantize()[0], folder, "auto-round")
@@ -231,8 +232,10 @@ def _save_rounded(model: Any, folder: str, peer: str) -> None:
     save_file(rounded, Path(folder, f"peer-{peer}.safetensors"))
 
 
-def gptq_quality(model: str, folder: str, calibration: str, evaluation: str, *roundings: str) -> dict[str, float]:
-    """KL of each set of rounded weights, all scored in transformers."""
+def gptq_quality(
+    model: str, folder: str, calibration: str, evaluation: str, blocks: str, *roundings: str
+) -> dict[str, float]:
+    """KL of each set of rounded weights in the first `blocks`, all scored in transformers."""
     import torch
     from safetensors.torch import load_file
     from transformers import AutoModelForCausalLM
@@ -244,7 +247,8 @@ def gptq_quality(model: str, folder: str, calibration: str, evaluation: str, *ro
     references = [source(window).logits[0].log_softmax(-1) for window in windows]
 
     def score(weights: dict[str, torch.Tensor]) -> float:
-        rounded.load_state_dict(weights, strict=False)
+        first = {name: each for name, each in weights.items() if int(name.split(".")[2]) < int(blocks)}
+        rounded.load_state_dict(first, strict=False)
         pairs = zip((rounded(window).logits[0].log_softmax(-1) for window in windows), references, strict=True)
         return statistics.mean((want.exp() * (want - got)).sum(-1).mean().item() for got, want in pairs)
 

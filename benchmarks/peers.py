@@ -136,12 +136,13 @@ def gptq_rows(model: str, folder: Path, work: Path, given: argparse.Namespace) -
     python = peer_python("llm-compressor", work)
     peers = {each: measure([python, JOBS, "peer_gptq", model, folder, each], folder) for each in OBSERVERS}
     if given.auto_round:
-        peers["auto-round"] = measure([peer_python("auto-round", work), JOBS, "peer_auto_round", model, folder], folder)
+        python = peer_python("auto-round", work)
+        peers["auto-round"] = measure([python, JOBS, "peer_auto_round", model, folder, given.blocks], folder)
     ours = {
         each: measure([sys.executable, JOBS, "our_gptq", model, folder, calibration, each], folder)
         for each in given.roundings
     }
-    by_text = [job("gptq_quality", model, folder, calibration, text, *ours) for text in given.evaluation]
+    by_text = [job("gptq_quality", model, folder, calibration, text, given.blocks, *ours) for text in given.evaluation]
     kl, rows = {name: ", ".join(f"{each[name]:.4f}" for each in by_text) for name in ours | peers}, []
     for (rounding, cost), (other, peer) in product(ours.items(), peers.items()):
         label = f"GPTQ, {rounding} (KL {kl[rounding]}), against {other} ({kl[other]})"
@@ -160,6 +161,7 @@ def main() -> None:
     parser.add_argument("--evaluation", nargs="+", default=["builtin"], help="the texts that it is scored on")
     parser.add_argument("--roundings", nargs="+", choices=ROUNDINGS, default=ROUNDINGS[:2], help="our GPTQ settings")
     parser.add_argument("--auto-round", action="store_true", help="run AutoRound too, which takes hours on a CPU")
+    parser.add_argument("--blocks", type=int, default=1000, help="score only the first, and end AutoRound there")
     parser.add_argument("--work", type=Path, default=Path("build/benchmarks"))
     arguments = parser.parse_args()
     work = arguments.work.resolve()
