@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
-_DISTANCES, _ANGLES = (6, 14, 24, 36, 50), (45, 135, -45, -135, 0, 180, 90, -90)  # in points and degrees
+_DISTANCES, _ANGLES = (8, 14, 24, 36, 50), (45, 135, -45, -135, 0, 180, 90, -90)  # in points and degrees
 _LEADER = {"arrowstyle": "-", "color": "#8a8f98", "linewidth": 0.6, "shrinkA": 0, "shrinkB": 3}
 _ALIGNMENTS = {1: ("left", "bottom"), 0: ("center", "center"), -1: ("right", "top")}
 
