@@ -66,13 +66,21 @@ def test_a_broken_model_is_flagged_and_left_out_and_a_sound_one_is_not(stopping)
         study.best(min_stopped=1, prompts=wb.Prompts(ASKED, max_tokens=2))
 
 
-def test_the_shipped_file_is_a_row_with_kl_by_position_up_to_its_context(study):
+def test_the_shipped_file_is_a_row_with_kl_by_position_up_to_its_context(study, monkeypatch):
+    monkeypatch.setattr("workbench.checks.answers._SCORED_IN_A_RUN", 3)
     (result,) = study.add("int4-rtn")
     export = result.export("xnnpack", context=64, prefill=16)
     answers = result.answers(wb.Prompts([*ASKED[:4], "far too long " * 30], max_tokens=16), export)
     _, convert, device = answers.rows
     assert (device["stage"], device["prompts"], answers.by_position[-1]["stop"]) == ("device", 4, 64)
     assert device["answer_kl"] == pytest.approx(convert["answer_kl"], rel=0.1)
+    windows = torch.from_numpy(result._evaluator.texts.long_evaluation(3, 64).tokens)
+    with torch.no_grad():
+        wanted, got = (result.module(stage)(windows).log_softmax(-1) for stage in ("float", "convert"))
+    kl = (wanted.exp() * (wanted - got)).sum(-1)
+    assert [(row["start"], row["kl"]) for row in answers.by_position] == [
+        (start, pytest.approx(kl[:, start : start + 3].mean().item(), rel=0.15)) for start in range(5, 64, 8)
+    ]
     assert "too long for a context of 64: prompt 5" in " ".join(answers.notes)
 
 

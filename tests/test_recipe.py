@@ -21,7 +21,7 @@ formats = (
         activations=st.sampled_from([None, wb.Int(8), wb.FP8(), wb.Static(16)]),
         kv_cache=st.sampled_from([None, wb.Int(4), wb.Static(8)]),
         rotation=st.none() | st.builds(wb.SpinQuant, steps=st.integers(0, 9), seed=st.integers(0, 9)),
-        scaling=st.sampled_from([None, wb.AWQ(), wb.SmoothQuant(alpha=0.25)]),
+        scaling=st.sampled_from([None, wb.AWQ(), wb.SmoothQuant(alpha=0.25), wb.OutlierScaling(above=8)]),
         adapter=st.none() | st.builds(wb.QLoRA, rank=st.integers(1, 9), learning_rate=st.floats(1e-9, 1)),
         max_mb=st.none() | st.floats(1, 1e4),
         head=formats | st.just("auto"),

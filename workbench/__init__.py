@@ -31,7 +31,7 @@ if TYPE_CHECKING:
     from workbench.methods.gptq import GPTQ
     from workbench.methods.nearest import HQQ, Nearest
     from workbench.methods.rotation import OnlineHadamard, QuaRot, SpinQuant
-    from workbench.methods.scaling import AWQ, SmoothQuant
+    from workbench.methods.scaling import AWQ, OutlierScaling, SmoothQuant
     from workbench.recipes.recipe import PRESETS, Recipe
     from workbench.runtimes.adb import Phone
     from workbench.targets.custom import Target
@@ -51,6 +51,7 @@ __all__ = [
     "Int",
     "Nearest",
     "OnlineHadamard",
+    "OutlierScaling",
     "Phone",
     "Prompts",
     "QLoRA",

@@ -9,6 +9,7 @@ from workbench.methods.gptq.calibration import QuantizedStream
 from workbench.methods.gptq.solver import Solver
 from workbench.methods.gptq.two_sided import round_in_turns
 from workbench.model.network import Network
+from workbench.toolkit.importance import covariance_shape
 
 INT4 = wb.Int(4, 32)
 
@@ -79,6 +80,10 @@ def test_outputs_that_the_loss_ignores_are_rounded_one_sided(problem):
     solver = Solver(inputs.T @ inputs, None, wb.GPTQ())
     ignored = solver.quantize(weight, wb.FP8(), covariances=torch.zeros(2, 12, 12))
     assert ignored.dequantize().equal(solver.quantize(weight, wb.FP8()).dequantize())
+
+
+def test_more_text_gives_longer_runs_of_outputs():
+    assert [covariance_shape(1536, 512 * windows) for windows in (2, 64, 200)] == [(6, 256, 256)] * 2 + [(2, 768, 768)]
 
 
 def test_two_sided_rounding_has_less_kl_and_needs_the_gradients(llama):

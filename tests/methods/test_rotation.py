@@ -10,6 +10,8 @@ import workbench as wb
 from tests import tiny
 from workbench.measure.statistics import difference
 from workbench.methods.rotation.learning import cayley
+from workbench.methods.scaling.scales import Readers
+from workbench.model.architecture import Link
 from workbench.stages.hadamard import block_hadamard, flat_orthogonal
 
 W4A4KV4 = wb.Recipe(weights=wb.Int(4, 32), activations=wb.Int(4), kv_cache=wb.Int(4))
@@ -88,6 +90,7 @@ def test_at_w4a4kv4_learned_beats_fixed_which_beats_none(tmp_path):
     [
         (wb.Recipe(weights=wb.Int(3, 32)), wb.AWQ()),
         (wb.Recipe(weights=wb.Int(8), activations=wb.Int(8)), wb.SmoothQuant()),
+        (wb.Recipe(weights=wb.Int(8), activations=wb.Int(8)), wb.OutlierScaling()),
     ],
 )
 def test_scaling_helps_where_channels_differ_and_adds_no_bytes(recipe, scaling, tmp_path):
@@ -99,6 +102,13 @@ def test_scaling_helps_where_channels_differ_and_adds_no_bytes(recipe, scaling, 
     study = wb.Study(tiny.save(model, tmp_path)).run({"plain": recipe, "scaled": recipe.replace(scaling=scaling)})
     assert study["scaled"].row()["kl"] < 0.7 * study["plain"].row()["kl"]
     assert study["scaled"].mb == study["plain"].mb
+
+
+def test_outlier_scaling_takes_the_root_of_the_excess_and_leaves_other_channels_alone():
+    inputs = torch.ones(1, 4, 8)
+    inputs[0, 0, 5], inputs[0, :, 6], inputs[0, :, 7] = 3200, 3, 0  # massive on one token, a little large, and dead
+    readers = Readers(None, Link("norm", 8, 8), {}, [inputs])
+    assert wb.OutlierScaling().of_input(readers).tolist() == pytest.approx([1, 1, 1, 1, 1, 20, 1, 1])
 
 
 @pytest.mark.parametrize("change", [{"activations": wb.Int(4)}, {"kv_cache": wb.Int(4)}])

@@ -3,14 +3,15 @@
 import numpy as np
 
 from workbench.base.values import Row
-from workbench.checks.diagnosis.findings import position_rows
+from workbench.checks.diagnosis.findings import position_row, position_runs
 from workbench.display.answers import Answers
 from workbench.evaluate.answers import Interview, Written
 from workbench.evaluate.engines import Engine
 from workbench.measure.outcomes import Outcome, change
+from workbench.measure.requests import Request
 from workbench.measure.statistics import LARGE_KL, Interval, mean_interval
 
-_LONG_WINDOWS = 3
+_LONG_WINDOWS, _SCORED_IN_A_RUN = 3, 48
 _SHARES = ("stopped", "identical", "exact", "contains")
 # What is compared with the float model, and how to say that it got worse. Length is neither good nor bad.
 _LOSSES = {
@@ -68,19 +69,30 @@ def _pairs(interview: Interview, label: Row, written: Written, of_float: Written
     return rows
 
 
+def _by_position(interview: Interview, engine: Engine) -> list[Row]:
+    """Only the end of each run is scored, since a program needs a call for each token that is."""
+    evaluator = interview.evaluator
+    windows = evaluator.texts.long_evaluation(_LONG_WINDOWS, min(engine.context, interview.context)).tokens
+    runs = [run[-_SCORED_IN_A_RUN:] for run in position_runs(windows.shape[1])]
+    requests = [
+        Request(tokens[: run.start + 1], tokens[run.start + 1 : run.stop + 1])
+        for tokens in np.pad(windows, ((0, 0), (0, 1))).tolist()  # a continuation's last token is not read
+        for run in runs
+    ]
+    kl = engine.divergences(requests, evaluator.stage(None, "float")).reshape(len(windows), len(runs))
+    return list(map(position_row, runs, kl.T))
+
+
 def compare_answers(
     interview: Interview, engines: dict[tuple[str, str], Engine], by: str, along: Engine | None = None
 ) -> Answers:
     """`engines` go by recipe and stage, and the first is the float model's. `along` also gets its KL by position."""
     written = {label: interview.ask(engine) for label, engine in engines.items()}
-    of_float, rows, pairs, positions = next(iter(written.values())), [], [], []
+    of_float, rows, pairs = next(iter(written.values())), [], []
     for (recipe, stage), each in written.items():
         label = {"recipe": recipe, "stage": stage}
         rows.append(label | summarize(each, of_float) | {"prompts": len(interview.prompts)})
         pairs += [] if each is of_float else _pairs(interview, label, each, of_float)
-    if along:
-        evaluator = interview.evaluator
-        windows = evaluator.texts.long_evaluation(_LONG_WINDOWS, min(along.context, interview.context))
-        positions = position_rows(along.scores(windows, evaluator.stage(None, "float"))["kl"])
+    positions = _by_position(interview, along) if along else []
     method = f"{len(interview.prompts)} prompts from {interview.name}, answered greedily in up to "
     return Answers(rows, pairs, positions, by, [f"{method}{interview.max_tokens} tokens.", *interview.notes])

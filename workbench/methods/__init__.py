@@ -10,10 +10,11 @@ from workbench.methods.function import Function
 from workbench.methods.gptq import GPTQ
 from workbench.methods.nearest import HQQ, Nearest
 from workbench.methods.rotation import OnlineHadamard, QuaRot, SpinQuant
-from workbench.methods.scaling import AWQ, SmoothQuant
+from workbench.methods.scaling import AWQ, OutlierScaling, SmoothQuant
 from workbench.recipes.method import Method, Rounding
 
-_CLASSES = Nearest, HQQ, GPTQ, Function, SpinQuant, QuaRot, OnlineHadamard, AWQ, SmoothQuant, QLoRA, PEFT
+_CLASSES: list[type[Method]] = [Nearest, HQQ, GPTQ, Function, SpinQuant, QuaRot, OnlineHadamard]
+_CLASSES += [AWQ, SmoothQuant, OutlierScaling, QLoRA, PEFT]
 METHODS: dict[str, type[Method]] = {each.model_fields["method"].default: each for each in _CLASSES}
 
 

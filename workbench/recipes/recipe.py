@@ -31,6 +31,7 @@ from workbench.methods.function import OFFERED, Function
 from workbench.methods.gptq import GPTQ
 from workbench.methods.nearest import HQQ, Nearest
 from workbench.methods.rotation import OnlineHadamard, QuaRot, SpinQuant
+from workbench.methods.scaling import OutlierScaling
 from workbench.model.architecture import EMBEDDING, HEAD, matches
 from workbench.recipes.method import Adapter, Method, Rotation, Rounding, Scaling
 
@@ -203,7 +204,9 @@ class Recipe(Value):
 _INT4 = Recipe(weights=Int(4, group=32), activations=Int(8))
 _QUALCOMM = Recipe(weights=Int(8), activations=Static(16), rounding=HQQ(), rotation=QuaRot())
 _BEST = _INT4.replace(
-    rounding=GPTQ(refit=0.4, damping=0.02, loss_aware=True, two_sided=True, windows=64), rotation=OnlineHadamard()
+    rounding=GPTQ(refit=0.4, damping=0.02, loss_aware=True, two_sided=True, windows=64),
+    rotation=OnlineHadamard(),
+    scaling=OutlierScaling(),
 )
 
 
@@ -214,12 +217,17 @@ def is_auto(recipe: Recipe) -> bool:
 
 def with_fused_methods(recipe: Recipe) -> Recipe:
     """What takes the place of `auto`'s online transforms, for a runtime that has none."""
-    return recipe.replace(activations=None, rotation=QuaRot(use=("R2",)))
+    scaling = None if recipe.scaling == _BEST.scaling else recipe.scaling  # it serves int8 activations
+    return recipe.replace(activations=None, rotation=QuaRot(use=("R2",)), scaling=scaling)
 
 
 _FUSED = with_fused_methods(_BEST)
 _FAST = _BEST.replace(
-    weights=Int(4), head=Int(4), rounding=_BEST.rounding.replace(windows=32), rotation=OnlineHadamard(at=("R4", HEAD))
+    weights=Int(4),
+    head=Int(4),
+    rounding=_BEST.rounding.replace(windows=32),
+    rotation=OnlineHadamard(at=("R4", HEAD)),
+    scaling=None,
 )
 
 
@@ -252,7 +260,7 @@ PRESETS |= {
     "spinquant": _INT4.replace(rounding=GPTQ(), rotation=SpinQuant()),
     "qlora": _INT4.replace(rounding=GPTQ(), adapter=QLoRA()),
     "auto": _BEST,
-    "thorough": _BEST.replace(rounding=_BEST.rounding.replace(windows=200)),
+    "thorough": _BEST.replace(rounding=_BEST.rounding.replace(refit=0.5, windows=200)),
     "fast": _FAST,
     "8a8w": _QUALCOMM.replace(activations=Static(8)),
     "16a8w": _QUALCOMM,

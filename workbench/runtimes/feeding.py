@@ -121,14 +121,19 @@ def stream_logits(open_program: Opener, windows: np.ndarray) -> Iterator[np.ndar
         yield from (chunk.numpy() for chunk in program.window(window))
 
 
+def _read_context(program: Program, request: Request, previous: Request) -> Tensor:
+    """The logits [V] after it. What the cache already holds is reused."""
+    start = min(shared_length(previous.inputs, request.context), len(request.context) - 1)
+    return program.feed(request.context[start:], start).clone()
+
+
 def likelihoods(open_program: Opener, requests: list[Request]) -> Iterator[tuple[float, float]]:
-    """Each continuation's log-probability, and 1 if it is the greedy one. What the cache already holds is reused."""
+    """Each continuation's log-probability, and 1 if it is the greedy one."""
     program, previous = open_program(), Request([], [])
     for request in requests:
         context, continuation = request
         if context != previous.context:
-            start = min(shared_length(previous.inputs, context), len(context) - 1)
-            first = program.feed(context[start:], start).clone()
+            first = _read_context(program, request, previous)
         later = program.each(continuation[:-1], len(context))
         steps = zip(chain([first], later), torch.tensor(continuation).split(1), strict=True)
         logprobs, greedy = torch.cat([score_targets(logits[None], target) for logits, target in steps], 1)
@@ -138,10 +143,11 @@ def likelihoods(open_program: Opener, requests: list[Request]) -> Iterator[tuple
 
 def logits_along(open_program: Opener, requests: list[Request]) -> Iterator[np.ndarray]:
     """For each request, the logits [T, V] before each token of its continuation."""
-    program = open_program()
-    for context, continuation in requests:
-        rows = chain([program.feed(context, 0)], program.each(continuation[:-1], len(context)))
-        yield torch.stack([row.clone() for row in rows]).numpy()
+    program, previous = open_program(), Request([], [])
+    for request in requests:
+        later = program.each(request.continuation[:-1], len(request.context))
+        yield torch.stack([_read_context(program, request, previous), *map(torch.clone, later)]).numpy()
+        previous = request
 
 
 def converse(open_program: Opener, prompt: Prompt, is_kept: bool) -> Iterator[int]:

@@ -18,7 +18,8 @@ from workbench.stages.layers import FloatLayers, Relayed
 from workbench.stages.speed import gpu_products
 from workbench.toolkit.backprop import Kept
 
-_MOST_TOGETHER = 256  # outputs whose covariances are kept. Every layer's are held until the last window.
+# Of the outputs whose covariances are kept together. Every layer's are held until the last window.
+_USUALLY_TOGETHER, _TOKENS_PER_OUTPUT = 256, 128
 
 
 class Watched(Relayed):
@@ -32,7 +33,7 @@ class Watched(Relayed):
         self.by_token = {name: torch.zeros(tokens.shape, device=self.device) for name in shapes}
         self.by_channel = {name: torch.zeros(outputs, device=self.device) for name, (outputs, _) in shapes.items()}
         self.covariances = {  # experts see too few tokens for them
-            name: torch.zeros(covariance_shape(outputs), device=self.device)
+            name: torch.zeros(covariance_shape(outputs, tokens.numel()), device=self.device)
             for name, (outputs, _) in shapes.items()
             if with_covariances and name not in (EMBEDDING, HEAD) and not self.architecture.is_expert(name)
         }
@@ -78,8 +79,10 @@ class Watched(Relayed):
         self.head_inputs.addmm_(x[0].T * self.by_token[HEAD][self.window], x[0])
 
 
-def covariance_shape(outputs: int) -> tuple[int, int, int]:
-    size = max(each for each in range(1, _MOST_TOGETHER + 1) if outputs % each == 0)
+def covariance_shape(outputs: int, tokens: int) -> tuple[int, int, int]:
+    """More text can show the correlations of longer runs."""
+    most = max(_USUALLY_TOGETHER, tokens // _TOKENS_PER_OUTPUT)
+    size = max(each for each in range(1, most + 1) if outputs % each == 0)
     return outputs // size, size, size
 
 

@@ -80,13 +80,18 @@ def block_rows(layers: list[Row], errors: Mapping[str, float]) -> list[Row]:
     return [{"block": block, **sums[block], "error": error} for block, error in errors.items()]
 
 
+def position_runs(length: int) -> list[range]:
+    return [range(run[0], run[-1] + 1) for run in np.array_split(np.arange(length), _POSITION_BINS)]
+
+
+def position_row(run: range, kl: np.ndarray) -> Row:
+    """From each window's mean KL over those positions."""
+    return {"start": run.start, "stop": run.stop} | mean_interval(kl).clipped(0).columns("kl")
+
+
 def position_rows(kl: np.ndarray) -> list[Row]:
     """From per-token KL, [windows, tokens]."""
-    return [
-        {"start": int(run[0]), "stop": int(run[-1]) + 1}
-        | mean_interval(kl[:, run].mean(1, dtype=np.float64)).clipped(0).columns("kl")
-        for run in np.array_split(np.arange(kl.shape[1]), _POSITION_BINS)
-    ]
+    return [position_row(run, kl[:, run].mean(1, dtype=np.float64)) for run in position_runs(kl.shape[1])]
 
 
 def token_rows(scores: Arrays, tokens: np.ndarray, decode: Callable[[list[int]], str]) -> list[Row]:

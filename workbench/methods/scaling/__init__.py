@@ -1,10 +1,13 @@
-"""Channel scaling: AWQ (Lin et al., 2023) and SmoothQuant (Xiao et al., 2023). `scales.py` finds and applies them."""
+"""Channel scaling: AWQ (Lin et al., 2023), SmoothQuant (Xiao et al., 2023), and that of outliers alone.
+
+`scales.py` finds and applies the scales.
+"""
 
 from __future__ import annotations
 
 from abc import abstractmethod
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, ClassVar, Literal
 
 from pydantic import Field
 
@@ -20,14 +23,19 @@ if TYPE_CHECKING:
 
 
 class _ByInput(Scaling):
+    most_windows: ClassVar[int | None] = None  # of the calibration text, evenly spaced
+
     @abstractmethod
     def of_input(self, readers: Readers) -> Tensor: ...
 
     def scales(self, work: Workspace, rotated: Step[FloatLayers]) -> Step[Path]:
         def compute() -> tuple[dict[str, Tensor], None]:
             from workbench.methods.scaling.scales import find_scales
+            from workbench.toolkit.inputs import sampled
 
-            return find_scales(rotated.get(), plan, work.tokens(), self.of_input, f"{work.name}: scaling"), None
+            tokens = work.tokens()
+            tokens = tokens[sampled(tokens, self.most_windows or len(tokens))]
+            return find_scales(rotated.get(), plan, tokens, self.of_input, f"{work.name}: scaling"), None
 
         plan = work.draft
         settings = self.model_dump(), plan.describe(), plan.hadamards
@@ -59,3 +67,17 @@ class SmoothQuant(_ByInput):
 
     def of_input(self, readers: Readers) -> Tensor:
         return readers.largest_input() ** self.alpha / readers.largest_weight() ** (1 - self.alpha)
+
+
+class OutlierScaling(_ByInput):
+    """Shrink only the channels whose root mean square is `above` times the median channel's, or more.
+
+    A few such channels set the int8 step of all the others. To scale the rest too would make weights harder to round.
+    """
+
+    most_windows = 8
+    method: Literal["outliers"] = "outliers"
+    above: float = Field(default=4, ge=1, allow_inf_nan=False)
+
+    def of_input(self, readers: Readers) -> Tensor:
+        return (readers.rms_input() / self.above).clamp(min=1).sqrt()

@@ -68,6 +68,10 @@ class Readers:
     def mean_input(self) -> Tensor:
         return _relative(self._by_sharer(torch.stack([x.abs().sum((0, 1)) for x in self.inputs]).sum(0)).mean(0))
 
+    def rms_input(self) -> Tensor:
+        squares = torch.stack([x.square().sum((0, 1)) for x in self.inputs]).sum(0)
+        return _relative(self._by_sharer(squares).mean(0).sqrt(), _WIDEST_RATIO**2)
+
     def largest_weight(self) -> Tensor:
         return _relative(self._by_sharer(torch.cat(list(self.weights.values())).abs().amax(0)).amax(0))
 
@@ -86,9 +90,9 @@ class Readers:
         return total
 
 
-def _relative(magnitudes: Tensor) -> Tensor:
+def _relative(magnitudes: Tensor, widest: float = _WIDEST_RATIO) -> Tensor:
     typical = magnitudes[magnitudes > 0].median() if magnitudes.any() else 1
-    return (magnitudes / typical).clamp(1 / _WIDEST_RATIO, _WIDEST_RATIO)
+    return (magnitudes / typical).clamp(1 / widest, widest)
 
 
 @torch.no_grad()
