@@ -29,19 +29,9 @@ def peer_files(study, types, folder, tools):
         (text := folder / "calibration.txt").write_text(
             transformers.AutoTokenizer.from_pretrained(source.parent).decode(windows.flatten()), encoding="utf-8"
         )
-        run(
-            "llama-imatrix",
-            "-m",
-            source,
-            "-f",
-            text,
-            "-o",
-            matrix,
-            "-c",
-            windows.shape[1],
-            "--no-ppl",
-            "--parse-special",
-        )
+        run("llama-quantize", source, reader := folder / "Q8_0.gguf", "Q8_0")  # which runs far faster than fp16
+        options = "-c", windows.shape[1], "--no-ppl", "--parse-special"
+        run("llama-imatrix", "-m", reader, "-f", text, "-o", matrix, *options)
     for type in types:
         run("llama-quantize", "--imatrix", matrix, source, folder / f"{type}.gguf", type)
     return {type: folder / f"{type}.gguf" for type in types}

@@ -18,6 +18,7 @@ def pace_limit(
     """Each option's time, and the time allowed for all, in millionths.
 
     That is a little more than a plain file of this size takes, with one format in its blocks and the usual head.
+    Between such files, it is the largest that fits, blended with whichever larger one adds the least time.
     """
 
     def time_of(layers: tuple[str, ...], format: Format) -> float:
@@ -34,9 +35,12 @@ def pace_limit(
     files = [{layers: plain(layers, bits) for layers in sets} for bits in widths]
     sizes = np.array([sum(sets[layers][each] for layers, each in file.items()) for file in files])
     times = np.array([sum(time_of(layers, each) for layers, each in file.items()) for file in files])
-    # Between two plain files, the smaller one passes. So some mix always does.
-    usual = max([float(np.interp(room_mb, sizes, times)), *times[sizes <= room_mb][-1:]])
-    return np.array([time_of(layers, each) for layers in sets for each in sets[layers]]), _SLOWER_BY * usual
+    fitting = max(0, int((sizes <= room_mb).sum()) - 1)
+    blends = (
+        np.interp(room_mb, sizes[[fitting, each]], times[[fitting, each]]) for each in range(fitting + 1, len(sizes))
+    )
+    allowed = max(_SLOWER_BY * min(blends, default=times[fitting]), times[fitting])  # so that some mix always passes
+    return np.array([time_of(layers, each) for layers in sets for each in sets[layers]]), float(allowed)
 
 
 def _bits(plan: Plan, layers: tuple[str, ...], format: Format) -> float:
