@@ -72,13 +72,13 @@ def test_a_gguf_mix_is_about_as_quick_as_a_plain_file_of_its_size(study, monkeyp
 
     of_plain = slowness({layer: scheme.weights for layer, scheme in plain.schemes.items()})
     size = target.size(plain).least
-    assert of_plain < slowness(choose(size)) <= 1.09 * of_plain
+    assert of_plain < slowness(choose(size)) <= 1.07 * of_plain
     assert set(choose(2 * size).values()) == {"q8_0"}
     between = choose(1.01 * size)
-    monkeypatch.setattr(GGUF, "paces", lambda *_: PACES | {"q4_1": 99})  # a slow next size excuses nothing
+    monkeypatch.setattr(GGUF, "paces", PACES | {"q4_1": 99})  # a slow type of the next size excuses nothing
     assert slowness(choose(1.01 * size)) == pytest.approx(slowness(between), rel=0.02)
-    monkeypatch.setattr(GGUF, "paces", lambda *_: {})
-    assert slowness(choose(size)) > 1.09 * of_plain
+    monkeypatch.setattr(GGUF, "paces", {})
+    assert slowness(choose(size)) > 1.07 * of_plain
 
 
 def test_a_speed_limit_gets_the_best_mix_that_keeps_to_it(study):

@@ -81,6 +81,7 @@ class Target(ABC):
     float_bytes: ClassVar[int] = 4
     is_a_checkpoint: ClassVar[bool] = False  # its files hold the source's settings, and no compiled program
     why_not_timed: ClassVar[str] = ""
+    paces: ClassVar[Mapping[str, float]] = {}  # decode time by format, over the quickest's, where a mix must heed it
 
     def with_options(self, **options: Any) -> Self:
         given = {name: value for name, value in options.items() if value is not None}
@@ -95,10 +96,6 @@ class Target(ABC):
         if found == EXECUTORCH_VERSION:
             return None
         return f"Found executorch: {found}. For {self.title}, run: pip install executorch=={EXECUTORCH_VERSION}"
-
-    def paces(self, architecture: Architecture) -> Mapping[str, float]:
-        """Decode time by format, over the quickest's, where a mix must heed it."""
-        return {}
 
     def why_not_run(self) -> str | None:
         """Why no machine can run its files, if that is so."""

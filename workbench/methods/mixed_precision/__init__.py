@@ -180,7 +180,7 @@ def _solve(
         limits.append((1e6 * added, 1e6 * (recipe.max_mb - planned_mb)))
     if recipe.min_decode_tok_s and not ignores_speed:
         limits.append((1e6 * recipe.min_decode_tok_s * totals(partial(_seconds, plan)), 1e6))
-    if recipe.max_mb and not recipe.min_decode_tok_s and (paces := mixed_for(plan).paces(plan.architecture)):
+    if recipe.max_mb and not recipe.min_decode_tok_s and (paces := mixed_for(plan).paces):
         limits.append(pace_limit(plan, sizes, paces, shares_of_time(plan), recipe.max_mb - planned_mb))
     members = np.array([[layers is each for each, _ in options] for layers in sizes], float)
     (taken,) = stream(f"{__name__}:solve_knapsack", totals(cost), members, limits)  # HiGHS prints to standard output

@@ -9,7 +9,7 @@ from workbench.model.architecture import EMBEDDING, HEAD
 from workbench.recipes.plan import Plan
 
 Sets = Mapping[tuple[str, ...], Mapping[Format, float]]  # layers that get one format, and each choice's added MB
-_SLOWER_BY = 1.09
+_SLOWER_BY = 1.07
 
 
 def pace_limit(

@@ -20,7 +20,7 @@ from workbench.recipes.recipe import Recipe
 from workbench.targets.executorch.tokenizer import unicode_form
 from workbench.targets.folder import GGUF_FILE
 from workbench.targets.gguf.families import FAMILIES, family_of
-from workbench.targets.gguf.types import PACES, PACES_BESIDE_Q4_K, in_groups_of_32, stored_as, worth_mixing
+from workbench.targets.gguf.types import PACES, in_groups_of_32, stored_as, worth_mixing
 from workbench.targets.readme import TESTED, Call, Example
 from workbench.targets.target import Lengths, Target, needs_an_online_step
 from workbench.targets.text_check import misread, miswritten, sample_texts
@@ -33,6 +33,7 @@ _BYTES_PER_TENSOR, _BYTES_OF_SETTINGS = 120, 6000  # at most, with padding
 
 class GGUF(Target):
     name, title, delegate, float_bytes = "gguf", "llama.cpp", "", 2
+    paces = PACES
 
     def missing(self) -> None:
         return None
@@ -98,9 +99,6 @@ class GGUF(Target):
     def choices(self, plan: Plan, layer: str) -> list[Format]:
         moved = plan.architecture.family in FAMILIES and family_of(plan.architecture).moved_inputs(layer)
         return worth_mixing(moved or plan.shapes[layer][1])
-
-    def paces(self, architecture: Architecture) -> dict[str, float]:
-        return PACES if architecture.width % 256 else PACES_BESIDE_Q4_K
 
     def stored_with(self, plan: Plan, layer: str) -> str:
         """Every expert's projection is in one tensor."""

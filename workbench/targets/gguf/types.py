@@ -7,7 +7,6 @@ _BY_BITS = {4: "q4_0", 5: "q5_0", 8: "q8_0"}
 # From whole files of one type, on two AVX2 cores: SmolLM2-135M's, and in the second line Granite 3.1 1B's.
 PACES = {"iq4_nl": 1.0, "q4_1": 1.3, "q5_0": 1.46, "q5_1": 1.48, "q8_0": 1.52}
 PACES |= {"q2_k": 0.96, "q3_k": 1.28, "iq4_xs": 1.64, "q4_k": 1.01, "q5_k": 1.79, "q6_k": 1.66}
-PACES_BESIDE_Q4_K = PACES | {"q8_0": 1.9}  # it waits for its bytes, which are 1.89 times as many
 
 
 def stored_as(weights: Format, inputs: int) -> Blocks | None:
