@@ -70,3 +70,10 @@ def test_schemes():
 def test_mistakes_get_one_clear_message(attempt, message):
     with pytest.raises(wb.UserError, match=message):
         attempt()
+
+
+def test_auto_reads_more_text_for_gguf_unless_its_rounding_was_changed(study):
+    auto, fast = (wb.PRESETS[name].replace(target="gguf") for name in ("auto", "fast"))
+    own = auto.replace(rounding=auto.rounding.replace(windows=8))
+    added = study.add({"xnnpack": "auto", "gguf": auto, "own": own, "fast": fast, "preset": "iq4_nl"})
+    assert [each.recipe.rounding.windows for each in added] == [32, 64, 8, 32, 64]

@@ -204,7 +204,7 @@ class Recipe(Value):
 _INT4 = Recipe(weights=Int(4, group=32), activations=Int(8))
 _QUALCOMM = Recipe(weights=Int(8), activations=Static(16), rounding=HQQ(), rotation=QuaRot())
 _BEST = _INT4.replace(
-    rounding=GPTQ(refit=0.4, damping=0.02, loss_aware=True, two_sided=True, windows=64),
+    rounding=GPTQ(refit=0.4, damping=0.02, loss_aware=True, two_sided=True, windows=32),
     rotation=OnlineHadamard(),
     scaling=OutlierScaling(),
 )
@@ -218,6 +218,8 @@ def is_auto(recipe: Recipe) -> bool:
 def with_fused_methods(recipe: Recipe) -> Recipe:
     """What takes the place of `auto`'s online transforms, for a runtime that has none."""
     scaling = None if recipe.scaling == _BEST.scaling else recipe.scaling  # it serves int8 activations
+    if is_auto(recipe) and recipe.rounding == _BEST.rounding:  # these runtimes take experts, which share out the text
+        recipe = recipe.replace(rounding=_BEST.rounding.replace(windows=64))
     return recipe.replace(activations=None, rotation=QuaRot(use=("R2",)), scaling=scaling)
 
 
@@ -225,7 +227,6 @@ _FUSED = with_fused_methods(_BEST)
 _FAST = _BEST.replace(
     weights=Int(4),
     head=Int(4),
-    rounding=_BEST.rounding.replace(windows=32),
     rotation=OnlineHadamard(at=("R4", HEAD)),
     scaling=None,
 )
