@@ -10,10 +10,12 @@ from pathlib import Path
 
 import nbformat
 import pytest
+from typer.testing import CliRunner
 
 import workbench as wb
 from tests import browser, task_files
 from workbench.api.studyfile import StudyFile
+from workbench.cli import app
 
 ROOT = Path(__file__).parents[1]
 LENGTHS = ["--context", "64", "--prefill", "16"]
@@ -27,6 +29,13 @@ def rows(*arguments):
     done = run(*arguments, "--json")
     assert done.returncode == 0, done.stderr
     assert "leaked" not in done.stderr  # as triton says of objects that were not collected
+    return json.loads(done.stdout)
+
+
+def rows_in_this_process(*arguments):
+    """For a command that another call has run as users do. Most of a new process's time is imports."""
+    done = CliRunner().invoke(app, [*map(str, arguments), "--json"], catch_exceptions=False)
+    assert done.exit_code == 0, done.stderr
     return json.loads(done.stdout)
 
 
@@ -126,15 +135,16 @@ def test_a_report_never_replaces_the_users_own_files(llama, tmp_path):
 
 def test_tasks_diagnose_and_bench(llama, tmp_path):
     task = ["--task", ROOT / "data/tasks/everyday.csv", "--limit", "10"]
-    (row,) = rows("compare", llama, "--recipe", "int4-rtn", *task, "--prompts", "builtin")
+    (row,) = rows_in_this_process("compare", llama, "--recipe", "int4-rtn", *task, "--prompts", "builtin")
     assert 0 < row["answer_kl_low"] < row["answer_kl"] and 0 <= row["stopped"] < row["stopped_high"] <= 1
     assert row["everyday_acc_norm_low"] <= row["everyday_acc_norm"] < row["everyday_acc_norm_high"]
-    assert "too few to tell" in run("parity", llama, "--recipe", "int4-rtn", *LENGTHS, *task).stdout
+    parity = CliRunner().invoke(app, [*map(str, ["parity", llama, "--recipe", "int4-rtn", *LENGTHS, *task])])
+    assert "too few to tell" in parity.stdout
 
     layers = rows("diagnose", llama, "--recipe", "int4-rtn", "--suggest", recipe := tmp_path / "next.toml")
     assert [row["rank"] for row in layers] == list(range(1, 24))
     job = ["bench", llama, "--recipe", recipe, *LENGTHS]
-    (tmp_path / "baseline.json").write_text(json.dumps(rows(*job)))
+    (tmp_path / "baseline.json").write_text(json.dumps(rows_in_this_process(*job)))
     recipe.write_text('preset = "int4-rtn"')
     done = run(*job, "--baseline", tmp_path / "baseline.json")
     assert (done.returncode, "KL rose" in done.stdout) == (1, True)
@@ -142,7 +152,7 @@ def test_tasks_diagnose_and_bench(llama, tmp_path):
 
 def test_report_without_an_export(llama, tmp_path):
     (tmp_path / "study.toml").write_text(f'model = "{llama}"\nrecipes = ["fp8"]')
-    rows("report", tmp_path / "study.toml", "--out", tmp_path / "report.html")
+    rows_in_this_process("report", tmp_path / "study.toml", "--out", tmp_path / "report.html")
     page = (tmp_path / "report.html").read_text(encoding="utf-8")
     assert "fp8 keeps the most quality" in page
     assert "How fast" not in page
@@ -162,7 +172,8 @@ def test_quickstart_study_runs_on_another_model(llama):
 
 
 def test_max_mb_reaches_auto_and_no_other_recipe(llama, tmp_path):
-    plain, mixed = rows("compare", llama, "--recipe", "int4-rtn", "--recipe", "auto", "--max-mb", "1", "--windows", "2")
+    recipes = ["--recipe", "int4-rtn", "--recipe", "auto"]
+    plain, mixed = rows_in_this_process("compare", llama, *recipes, "--max-mb", "1", "--windows", "2")
     assert plain["notes"] is None
     assert "Layers by format: 23 int8." in mixed["notes"]
     done = run("compare", llama, "--recipe", "int8", "--max-mb", "1")
